@@ -27,9 +27,10 @@ async def test_commands_are_announced_and_a_custom_one_is_replayed_as_it_was_typ
 
     await chat.say("/fix-issue 7")
     assert ["Mend 7" in provider.history[-1].text, "milk" in provider.history[-1].text] == [True, True]
-    for line, problem in [("/clear", "only in a terminal"), ("/fix-isue", "Did you mean /fix-issue")]:
-        with pytest.raises(RequestError, match=problem):
-            await chat.say(line)
+    with pytest.raises(RequestError, match="only in a terminal"):
+        await chat.say("/clear")
+    assert await chat.say("/fix-isue") == "end_turn"
+    assert "Did you mean /fix" in chat.text()
     loaded = await editor.load(folder, chat.id)
     await until(lambda: loaded.commands)
     assert loaded.text("user_message_chunk") == "/fix-issue 7"
@@ -74,3 +75,22 @@ async def test_a_plan_is_carried_out_once_it_is_approved(editor, provider, folde
     assert await chat.say("Better") == "end_turn"
     assert (modes(chat), (folder / "a").read_text(), chat.text().endswith("Written.")) == (["auto-edit"], "x", True)
     assert [request["toolCall"]["kind"] for request in chat.asked] == ["switch_mode"] * 2
+
+
+async def test_a_message_that_only_begins_like_a_command_is_sent_with_a_warning(editor, provider, folder):
+    provider.script("Seen.", "Seen.")
+    chat = await editor.new(folder)
+    for line in ("/users returns a 500", "/status returns a 500"):
+        assert (await chat.say(line), provider.history[-1].text) == ("end_turn", line)
+    assert str(chat.updates).count("The message is sent as it is.") == 2
+
+
+async def test_git_in_auto_mode_says_what_it_gets_and_can_be_allowed_for_the_session(editor, provider, folder):
+    commit_all(folder)
+    commands = ["touch a", "git add a", "git switch -c topic"]
+    provider.script(*(call("shell", command=command) for command in commands), "Done.")
+    chat = await editor.new(folder, "session")
+    await chat.set_mode("auto")
+    await chat.say("Go")
+    assert [str(request).count("write access to the git repository") for request in chat.asked] == [1]
+    assert (folder / ".git/refs/heads/topic").exists()

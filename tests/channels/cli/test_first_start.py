@@ -7,6 +7,10 @@ import pexpect
 import pytest
 
 from tests.support.installed_command import at_terminal, tierline
+from tierline.channels.cli.first_start import offer_model_setup
+from tierline.channels.cli.options import CommandFlags
+from tierline.channels.common.screen import ConsoleScreen
+from tierline.foundation.models.local.model_file import DEFAULT_LOCAL_MODEL, locate_model_file
 from tierline.foundation.system.dirs import user_config_dir
 from tierline.testing import StrictProvider
 
@@ -16,7 +20,8 @@ KEY = "sk-stored-0123456789abcdef"
 
 
 @pytest.fixture
-def personal_file(monkeypatch):
+def personal_file(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("TERM", "dumb")
     user_config_dir().mkdir(parents=True)
     return user_config_dir() / "tierline.toml"
@@ -93,3 +98,15 @@ def test_the_embedded_model_is_described_and_nobody_is_asked_without_a_terminal(
     converse(terminal, ("choice: ", "3"), ("> ", "/exit"))
 
     assert personal_file.read_text() == 'model = "local"\n'
+
+
+def test_one_goal_is_not_held_up_once_the_embedded_model_is_there(personal_file, capsys):
+    file, _ = locate_model_file(DEFAULT_LOCAL_MODEL)
+    file.parent.mkdir(parents=True)
+    file.touch()
+    screen = ConsoleScreen()
+    screen.interactive = True
+
+    offer_model_setup(screen, CommandFlags(), only_before_download=True)
+
+    assert (capsys.readouterr().err, personal_file.exists()) == ("", False)

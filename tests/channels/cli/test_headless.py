@@ -1,10 +1,13 @@
 import json
 import os
+import shlex
 import subprocess
+import threading
 
 import pexpect
 import pytest
 
+from tests.support.images import commit_all
 from tests.support.installed_command import TIERLINE, at_terminal, tierline, using
 from tierline import Reply
 from tierline.testing import StrictProvider, call
@@ -24,15 +27,20 @@ def said(server):
     return [str(message["content"]) for message in server.requests[-1]["messages"] if message["role"] == "user"]
 
 
-def start(*words):
+def start(*words, after=""):
+    """`after` is the start of a shell's command line."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen([TIERLINE, *words], **pipes)
+    command = [TIERLINE, *words]
+    return subprocess.Popen(["sh", "-c", f"{after} {shlex.join(command)}"] if after else command, **pipes)
 
 
 def test_print_waits_for_a_slow_pipe_sends_all_of_it_and_prints_only_the_answer():
     lines = "".join(f"+line {number}\r\n" for number in range(8000))
     looking = Reply("Let me look.", tool_calls=(call("read_file", path="notes.txt"),))
-    with StrictProvider(looking, "Fine.") as server, start("-p", "Review this", *using(server)) as process:
+    with (
+        StrictProvider(looking, "Fine.") as server,
+        start("-p", "Review this", *using(server), after="cat |") as process,
+    ):
         assert b"Waiting for the end of standard input." in process.stderr.readline()
         answer, _ = process.communicate(b"\xef\xbb\xbf+caf\xe9 @notes.txt\r\n" + lines.encode())
 
@@ -41,6 +49,21 @@ def test_print_waits_for_a_slow_pipe_sends_all_of_it_and_prints_only_the_answer(
     assert "Review this" in message
     assert "\n+caf\ufffd @notes.txt\n" + lines.replace("\r", "") in message
     assert "milk" not in message
+
+
+def test_print_goes_on_without_a_pipe_that_was_only_left_open_and_fails_if_input_comes_after_all():
+    written = threading.Event()
+    with StrictProvider(lambda _: written.wait(30) and "Fine.", "Seen.") as server:
+        with start("-p", "Go", *using(server)) as late:
+            assert b"Nothing came on standard input" in late.stderr.readline()
+            os.write(late.stdin.fileno(), b"late")
+            written.set()
+            assert b"came too late" in late.communicate()[1]
+        with start("-p", "Go", "--file", "/dev/stdin", *using(server)) as patient:
+            assert b"Waiting for the end" in patient.stderr.readline()
+            patient.communicate(b"awaited")
+
+    assert (late.returncode, patient.returncode, said(server)[0].count("awaited")) == (2, 0, 1)
 
 
 def test_piped_text_that_the_model_cannot_hold_fails_the_run_and_is_not_cut():
@@ -87,9 +110,47 @@ def test_run_leaves_standard_input_alone_and_warns_only_if_there_is_some(folder)
     assert [done.stderr.count('use `tierline -p "GOAL"`, or a goal of -') for done in (*runs, empty)] == [1, 1, 0]
 
 
-def test_run_warns_of_a_pipe_whose_writer_is_slower_than_the_run():
-    with StrictProvider("Done.") as server, start("run", "Go", *using(server)) as process:
-        assert b"does not read the open pipe" in process.stderr.read()
+@pytest.mark.parametrize(("after", "warns"), [("cat |", True), ("", False), ("cat | timeout 60", False)])
+def test_run_warns_of_a_silent_pipe_only_if_a_command_is_piped_into_it(after, warns):
+    with StrictProvider("Done.") as server, start("run", "Go", *using(server), after=after) as process:
+        assert any(line.startswith(b"completed") for line in iter(process.stderr.readline, b""))
+        if warns:
+            assert b"does not read the command that is piped" in process.stderr.readline()
+        elif not after:
+            process.wait(60)
+        assert b"warning" not in process.communicate()[1]
+
+
+def test_run_sends_only_files_of_the_workspace_and_none_past_a_rule_on_reading(folder, tmp_path_factory):
+    (folder / "docs").mkdir()
+    (folder / "docs/a.md").write_text("a")
+    (image := tmp_path_factory.mktemp("elsewhere") / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n")
+    goals = [f"Ask @docs about @. and @docs/ and @{image}", "See @notes.txt"]
+    with StrictProvider("Done.", "Done.", "Done.") as server:
+        tierline("run", goals[0], *using(server))
+        assert said(server) == goals[:1]
+        tierline("run", goals[1], *using(server))
+        assert "milk" in said(server)[0]
+        (folder / "tierline.toml").write_text('[policy]\ndeny = ["read_file"]')
+        tierline("run", goals[1], *using(server))
+        assert said(server) == goals[1:]
+
+
+def test_a_name_serves_every_command_and_each_says_what_a_waiting_command_would_get(folder):
+    commit_all(folder)
+    with StrictProvider(call("shell", command="git branch topic"), "Done.", "More.") as server:
+        waiting = tierline("run", "Go", "--name", "my work", *using(server))
+        assert (waiting.returncode, waiting.stderr.count("write access to the git")) == (3, 1)
+        assert "--allow 'shell+git(" in waiting.stderr
+        assert "waits for approval of q1, with access to git" in tierline("sessions").stdout
+        assert "Beyond the sandbox, this one command gets write" in tierline("log", "my work").stdout
+        assert tierline("approve", "my work", "q1", "--resume").returncode == 0
+        assert tierline("-p", "More", "--resume", "My Work").stdout == "More.\n"
+
+    assert (folder / ".git/refs/heads/topic").exists()
+    assert tierline("-p", "More", "--resume", "my wrok").returncode == 2
+    for command in ("export", "fork", "cost", "erase --reason old"):
+        assert tierline(*command.split(), "my work").returncode == 0, command
 
 
 def test_a_schema_holds_through_an_approval_and_a_replay_and_each_line_of_the_stream_is_json(folder):
@@ -106,6 +167,7 @@ def test_a_schema_holds_through_an_approval_and_a_replay_and_each_line_of_the_st
     paused, finished = ([json.loads(line) for line in done.stdout.splitlines()] for done in (first, second))
     assert (first.returncode, paused[0]["type"], paused[-1]["status"]) == (3, "session.created", "waiting")
     assert {"tool.finished", "text.delta", "run.finished"} < {event["type"] for event in finished}
+    assert not any(event.get("at", "").startswith("1970") for event in finished)
     assert (finished[-1]["type"], finished[-1]["output"]) == ("result", {"faults": [3]})
     assert "$.faults[0]: 0 is less than the minimum of 1" in correction
     assert later.stdout == "Plain.\n"

@@ -44,6 +44,9 @@ def test_a_person_runs_their_own_commands_and_the_model_hears_of_them(folder):
         terminal.say("Write", "Allow write_file", ARMED)
         terminal.say("!echo mean''while", "meanwhile", ARMED)
         terminal.say("y", "✓ write_file", IDLE)
+        assert "\nmeanwhile\n" in said(server)[-1]
+        terminal.say("/e")
+        terminal.finish()
 
 
 def test_a_plan_is_carried_out_only_by_a_choice_made_after_it(folder):

@@ -2,6 +2,8 @@ import pytest
 from prompt_toolkit.completion import CompleteEvent
 from prompt_toolkit.document import Document
 
+from tierline import Workspace
+from tierline.channels.common.mentions import mentionable_paths
 from tierline.channels.terminal.input.completion import PromptCompleter
 from tierline.channels.terminal.input.keyboard import KeyCodeTranslator
 from tierline.channels.terminal.ui.notification import notification_codes
@@ -88,3 +90,15 @@ def test_commands_are_completed_from_a_list_that_changes():
 )
 def test_only_a_terminal_that_is_known_to_take_it_gets_a_desktop_notification(environment, codes):
     assert notification_codes("Allow\n\a?", environment) == codes
+
+
+def test_the_files_of_an_added_folder_are_completed_but_for_the_guarded(tmp_path, monkeypatch):
+    for name in ("app/main.py", "library/api.py", "library/.env"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    monkeypatch.chdir(tmp_path / "app")
+    workspace = Workspace(".", add_dirs=["../library"])
+    completer = PromptCompleter(dict, lambda: mentionable_paths(workspace))
+
+    assert offered(completer, "@api") == offered(completer, f"@{tmp_path}/library/ap") == ["@../library/api.py "]
+    assert offered(completer, "@.env") == []

@@ -152,7 +152,7 @@ def test_a_dragged_image_is_attached_from_outside_the_workspace(project, form, m
     dragged = form.format(project.parent)
 
     assert expand(project, f"What is wrong in {dragged}?") == ("", [image], [])
-    assert expand_mentions(dragged, None, print, bare_images=False).files == []
+    assert expand_mentions(dragged, None, print, only_workspace_files=True).files == []
     assert (dropped_images(f"{dragged} "), dropped_images(f"see {dragged}")) == ([image], [])
 
 

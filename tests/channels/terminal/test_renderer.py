@@ -16,9 +16,11 @@ from tierline.channels.terminal.output import markdown
 from tierline.channels.terminal.output.renderer import TerminalRenderer
 from tierline.channels.terminal.output.scrollback import ScrollbackBuffer
 from tierline.channels.terminal.output.usage import format_context
+from tierline.coding.partial_reply import PartialReply
 from tierline.core import events as e
 from tierline.core.messages import Reply
 from tierline.core.results import Question
+from tierline.orchestration.session_client import model_note
 from tierline.testing import Scripted, call
 
 ANSWER = """# Title
@@ -309,6 +311,17 @@ def test_text_that_an_interruption_cuts_short_stays_on_screen():
     events = [e.ModelStarted("model", **at), e.TextDelta("Once upon", "agent", **at), e.RunFinished("cancelled")]
 
     assert printed(events) == "● Once upon\n\n⊘ Interrupted."
+
+
+def test_a_session_that_is_opened_again_prints_the_interrupted_text():
+    reply = PartialReply()
+    reply.follow(e.TextDelta("Once [upon]", "agent", path="run1/turn1"))
+    scrollback = ScrollbackBuffer(lambda: 80)
+    events = [e.ModelStarted("model", path="run1/turn1"), e.RunFinished("cancelled"), model_note(reply.note)]
+
+    TerminalRenderer(scrollback).replay(events, 3)
+
+    assert "\n".join(layout.to_plain_lines(scrollback.lines)).strip() == "● Once [upon]\n\n⊘ Interrupted."
 
 
 def test_thinking_a_retry_and_a_compaction_each_leave_a_quiet_line():

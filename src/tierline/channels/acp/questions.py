@@ -5,8 +5,8 @@ from pydantic import ValidationError
 
 from tierline.channels.acp.editor import ACPEditor, message_chunk
 from tierline.channels.acp.tool_calls import ACPToolCall
+from tierline.channels.common.access_warning import access_warning
 from tierline.channels.common.markdown_text import code_fence
-from tierline.channels.common.questions import access_warning
 from tierline.channels.common.screen import abbreviate
 from tierline.coding.automatic_answers import RuleOffer
 from tierline.coding.session import AllowForSession, AlwaysAllow

@@ -10,13 +10,15 @@ from pathlib import Path
 from acp import RequestError, schema
 
 from tierline.channels.acp.commands import ACPCommandHost
-from tierline.channels.acp.editor import ACPEditor, CancelledByUserError
+from tierline.channels.acp.editor import ACPEditor, CancelledByUserError, message_chunk
 from tierline.channels.acp.questions import QuestionPutOffError, ask_for_approval, ask_for_input
 from tierline.channels.acp.renderer import ACPRenderer
 from tierline.channels.acp.request_parser import EditorMCPServer
 from tierline.channels.common.format import exceeded_limit, format_wait
+from tierline.channels.common.markdown_text import escape_markdown
 from tierline.channels.slash.dispatch import ParsedCommand, is_prompt_command, parse_command, prepare_message
 from tierline.channels.slash.plan_approval import is_plan_ready
+from tierline.coding.partial_reply import with_partial_replies
 from tierline.coding.session import CodingSession
 from tierline.core.errors import TierlineError, UsageError
 from tierline.core.event_path import EventPath
@@ -61,14 +63,7 @@ class ACPSession:
         return self._turn.locked()
 
     async def prompt(self, text: str, files: Sequence[File]) -> schema.PromptResponse:
-        try:
-            parsed = parse_command(text, self.coding)
-        except UsageError:
-            if not self._awaited:  # An answer may begin with a slash.
-                raise
-            parsed = None
-        work = partial(self._handle_command, parsed) if parsed else partial(self._handle_message, text, files)
-        return await self._run_turn(work, self._supersede())
+        return await self._run_turn(partial(self._handle_prompt, text, files), self._supersede())
 
     def announce_commands(self) -> None:
         """Once the current request has been answered, since an editor drops updates for a session that it awaits."""
@@ -87,7 +82,7 @@ class ACPSession:
         """Show the whole session, and then ask again whatever it was left asking."""
         renderer = ACPRenderer(self.folder, self.coding.model.window)
         events = await self.coding.events()
-        for event in events:
+        for event in with_partial_replies(events):
             await self._editor.show(renderer.render(event, replay=True))
         if self.is_busy or not events:
             return
@@ -161,6 +156,20 @@ class ACPSession:
                 await self.coding.interrupt()
         for event in await session.events(after=self._renderer.view.seq):
             await self._editor.show(self._renderer.render(event))
+
+    async def _handle_prompt(self, text: str, files: Sequence[File]) -> Result | None:
+        try:
+            parsed = parse_command(text, self.coding)
+        except UsageError as error:
+            if self._awaited:  # An answer may begin with a slash.
+                return await self._handle_message(text, files)
+            if len(text.split()) == 1 and not files:
+                await self._editor.show([message_chunk(escape_markdown(str(error)))])
+                return None
+            # An editor cannot hand a message back, and this may be one, such as "/users returns a 500".
+            await self._editor.warn(f"{error} The message is sent as it is.")
+            return await self._handle_message(text, files)
+        return await (self._handle_command(parsed) if parsed else self._handle_message(text, files))
 
     async def _handle_command(self, parsed: ParsedCommand) -> Result | None:
         await self._show_warnings()

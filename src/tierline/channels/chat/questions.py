@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from tierline.channels.chat.api import ChatButton, ChatLimits, ChatPage
 from tierline.channels.chat.pages import split_text
+from tierline.channels.common.access_warning import access_warning
 from tierline.channels.common.screen import abbreviate
 from tierline.core.json_values import as_text, digest, escaped_json
 from tierline.core.results import Answer, Question
@@ -79,6 +80,8 @@ def _question_text(view: QuestionView, limits: ChatLimits) -> str:
     question = view.question
     if question.kind == "approval":
         parts = [escape_controls(view.title), escape_controls(question.prompt)]
+        if warning := access_warning(question):
+            parts.insert(1, escape_controls(warning))
         if question.arguments or view.is_call_approval:
             parts.append(f"Arguments:\n{escaped_json(question.arguments, indent=2)}")
         return "\n\n".join(parts)

@@ -50,6 +50,8 @@ from tierline.channels.common.screen import ConsoleScreen
 from tierline.core.errors import TierlineError
 from tierline.foundation.models.credentials import stored_keys
 from tierline.foundation.text.log_filter import escape_record
+from tierline.orchestration.runner import no_session_error
+from tierline.orchestration.sync import block_on
 
 HELP_SECTIONS: dict[str, list[click.Command]] = {
     "Run and steer": [run, resume, approve, answer, signal, cancel, undo, fork, rewind],
@@ -71,7 +73,8 @@ class _SectionedGroup(click.Group):
         if words and words[0] in self.commands:
             is_message = "printing" in flags
         else:  # A single word is taken for a mistyped command, unless a flag rules that out.
-            is_message = "printing" in flags or "latest" in flags or not all(map(_COMMAND_NAME.fullmatch, words[:1]))
+            is_ruled_out = bool({"printing", "latest", "resumed"} & flags.keys())
+            is_message = is_ruled_out or not all(map(_COMMAND_NAME.fullmatch, words[:1]))
         if not is_message:
             return super().parse_args(ctx, args)
         ctx.allow_interspersed_args = True
@@ -103,10 +106,19 @@ class _SectionedGroup(click.Group):
 @click.option(
     "--print", "-p", "printing", is_flag=True, help="Work on the MESSAGE and what is piped, print the answer and exit."
 )
+@click.option(
+    "--resume",
+    "-r",
+    "resumed",
+    metavar="[SESSION]",
+    is_flag=False,
+    flag_value="",
+    help="Go on with a conversation, by its id or name. With neither, choose one from a list.",
+)
 @goal_options
 @click.version_option(package_name="tierline")
 @click.pass_context
-def cli(ctx: click.Context, /, printing: bool, **given: Any) -> int:
+def cli(ctx: click.Context, /, printing: bool, resumed: str | None, **given: Any) -> int:
     """Talk to an agent that works in this folder. For one task instead: tierline run "your goal"
 
     \b
@@ -126,6 +138,16 @@ def cli(ctx: click.Context, /, printing: bool, **given: Any) -> int:
         raise click.UsageError("Put the whole message in one pair of quotes.")
     message = "".join(ctx.args)
     flags = GoalFlags(**given)
+    if resumed is not None and (flags.latest or flags.session is not None):
+        raise click.UsageError("Give only one of --resume, --session and --continue.")
+    if resumed:
+        flags.session = flags.session_id(resumed)
+        if not block_on(flags.existing_store().summary(flags.session)):
+            raise no_session_error(resumed)
+    elif resumed is not None:
+        if printing or message:
+            raise click.UsageError("With -p or a message, --resume needs a session. `tierline sessions` lists them.")
+        return run_chat(replace(flags, temporal=None), "/resume")
     if printing or (message and standard_input.is_redirected()):
         return print_answer(flags, message)
     if misplaced := [one.opts[0] for one in ctx.command.params if one.name in typed and one.name in _ONE_GOAL_FLAGS]:

@@ -7,6 +7,7 @@ from tierline.coding.output_schema import ORIGIN_KEY
 from tierline.coding.session import CodingSession
 from tierline.core.events import Event
 from tierline.governance.budget import Budget
+from tierline.governance.policy.coding_policy import CodingAgentPolicy
 from tierline.orchestration.journal import read_state
 
 
@@ -16,6 +17,12 @@ class CommandSession(CodingSession):
     @property
     def has_output_schema(self) -> bool:
         return ORIGIN_KEY in self._setup.origin
+
+    @property
+    def reads_are_free(self) -> bool:
+        """Whether it is a folder's agent, and no rule limits what that reads in its workspace."""
+        permissions = self._setup.permissions
+        return bool(self.root) and isinstance(permissions, CodingAgentPolicy) and permissions.reads_are_free
 
     async def retry_stream(self, budget: Budget | None) -> AsyncGenerator[Event, None]:
         await self._approve_allowed()

@@ -34,9 +34,14 @@ class _ModelChoice(NamedTuple):
     base_url: str | None = None
 
 
-def offer_model_setup(screen: ConsoleScreen, flags: CommandFlags) -> None:
-    """If a person is there and nothing names a model, ask for one, save it, and put it into the flags."""
+def offer_model_setup(screen: ConsoleScreen, flags: CommandFlags, *, only_before_download: bool = False) -> None:
+    """If a person is there and nothing names a model, ask for one, save it, and put it into the flags.
+
+    A script that is run from a terminal must not be held up, so one goal asks `only_before_download`.
+    """
     if not screen.interactive or flags.model or flags.base_url or flags.agent or flags.temporal:
+        return
+    if only_before_download and not _would_download():
         return
     try:  # The questions and warnings about the folder come when its agent is built.
         settings = replace(flags.project(screen), consent=lambda *_: False, warn=lambda _: None).settings()
@@ -52,14 +57,24 @@ def offer_model_setup(screen: ConsoleScreen, flags: CommandFlags) -> None:
     except OSError as error:
         screen.problem("warning", f"{file} cannot be written ({error.strerror}), so this choice holds only once.")
     else:
-        screen.line(f"The model is {choice.model}. You can change that in {file}.\n")
+        screen.line(f"The model is {choice.model}. You can change that in:\n  {file}\n")
+
+
+def _would_download() -> bool:
+    from tierline.foundation.models.local.model_file import DEFAULT_LOCAL_MODEL, locate_model_file
+
+    try:
+        _require_embedded_model()
+    except UsageError:
+        return False
+    return not locate_model_file(DEFAULT_LOCAL_MODEL)[0].exists()
 
 
 def _ask_for_model(screen: ConsoleScreen, catalogue: ProviderCatalogue) -> _ModelChoice:
     kinds: dict[str, Callable[[ConsoleScreen, ProviderCatalogue], _ModelChoice]] = {
         "A provider, such as Anthropic, OpenAI or Gemini, with your API key": _ask_for_hosted_model,
-        "A local server that is running: Ollama, LM Studio, llama.cpp, vLLM or another": _ask_for_served_model,
-        "The embedded model: a 6.2 GB download, small and slow, with no shell or search": _embedded_model,
+        "A running local server, such as Ollama, LM Studio, llama.cpp or vLLM": _ask_for_served_model,
+        "The embedded model: a 6.2 GB download, small and slow, with no shell": _embedded_model,
     }
     screen.line(("Tierline has no model yet. Which should it use?", "bold"))
     while True:
@@ -131,8 +146,12 @@ def _checked_url(typed: str) -> str:
 
 
 def _embedded_model(screen: ConsoleScreen, catalogue: ProviderCatalogue) -> _ModelChoice:
-    require_extra("local", "The embedded model", "xllamacpp", "gguf", "huggingface_hub", "filelock", "numpy")
+    _require_embedded_model()
     return _ModelChoice("local")
+
+
+def _require_embedded_model() -> None:
+    require_extra("local", "The embedded model", "xllamacpp", "gguf", "huggingface_hub", "filelock", "numpy")
 
 
 def _save(choice: _ModelChoice, file: Path) -> None:

@@ -3,7 +3,7 @@
 import os
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
@@ -17,6 +17,7 @@ from tierline.channels.common.questions import ask_for_trust
 from tierline.channels.common.screen import ConsoleScreen
 from tierline.channels.temporal import DEFAULT_TASK_QUEUE
 from tierline.coding.project import CodingProject, choose_store, load_agent
+from tierline.coding.session_names import SessionNames
 from tierline.core.errors import UsageError
 from tierline.core.results import Result
 from tierline.core.store import Store
@@ -28,6 +29,7 @@ from tierline.foundation.stores.sqlite.store import SqliteStore
 from tierline.governance.budget import Budget
 from tierline.governance.policy.modes import PERMISSION_MODES, PermissionMode
 from tierline.orchestration.agent import Agent
+from tierline.orchestration.sync import block_on
 
 F = TypeVar("F", bound=Callable[..., Any])
 BUDGET_FLAGS = ("steps", "tokens", "usd", "seconds")  # Those of a budget that have a flag.
@@ -178,6 +180,13 @@ class CommandFlags:
                 raise UsageError(f"There is no store at {self.session_store.path}. Check --store.")
             return choose_store(":memory:", None)
         return self.session_store
+
+    def session_id(self, id_or_name: str) -> str:
+        """Text that is no session's name comes back as it is."""
+        return block_on(SessionNames(self.session_store).resolve(id_or_name))
+
+    def session_ids(self, ids_or_names: Iterable[str]) -> tuple[str, ...]:
+        return tuple(map(self.session_id, ids_or_names))
 
     def project(self, screen: ConsoleScreen, *, attended: bool = False) -> CodingProject:
         """`attended` says that a person can answer the run's questions."""

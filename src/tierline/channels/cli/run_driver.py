@@ -5,24 +5,28 @@ With no terminal it never waits for a person: it prints how to answer, and exits
 
 import asyncio
 import os
+import shlex
 import sys
 import time
 from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import Future
 from contextlib import redirect_stdout, suppress
+from datetime import UTC, datetime
 from queue import Empty, SimpleQueue
 from typing import Any
+
+from msgspec.structs import replace
 
 from tierline.channels.cli.command_session import CommandSession
 from tierline.channels.cli.options import CommandFlags
 from tierline.channels.cli.output.renderer import CLIRenderer, print_run_summary
+from tierline.channels.common.access_warning import access_warning
 from tierline.channels.common.format import exceeded_limit, format_wait
 from tierline.channels.common.questions import prompt_for_answer, show_question
 from tierline.channels.common.screen import ConsoleScreen
 from tierline.coding.agent_setup import AgentSetup, read_origin
 from tierline.coding.output_schema import ORIGIN_KEY, with_output_schema
 from tierline.coding.session import CodingSession, list_project_sessions
-from tierline.coding.session_names import SessionNames
 from tierline.core.errors import UsageError
 from tierline.core.events import Event, ToolDeferred
 from tierline.core.json_values import as_text, checked_name
@@ -44,17 +48,13 @@ def find_session(screen: ConsoleScreen, flags: CommandFlags, named: str | None, 
     if named is not None and latest:
         raise UsageError("Give --session or --continue, but not both.")
     if named is not None:
-        return resolve_session(flags, named)
+        return flags.session_id(checked_session_id(named))
     if not latest:
         return None
     if found := block_on(list_project_sessions(flags.session_store, flags.project(screen), 1)):
         return found[0].session
     screen.problem("warning", "This folder has no session to continue, so this is a new one.")
     return None
-
-
-def resolve_session(flags: CommandFlags, id_or_name: str) -> str:
-    return block_on(SessionNames(flags.session_store).resolve(checked_session_id(id_or_name)))
 
 
 def reopen_session(
@@ -132,7 +132,8 @@ def drive_run(
 
     def show(event: Event) -> None:
         if flags.output_format == "stream-json":
-            screen.json(event.to_dict())
+            timed = event if event.seq else replace(event, at=datetime.now(UTC))  # A live event comes with no time.
+            screen.json(timed.to_dict())
         renderer.show(event)
 
     prompter = _LinePrompter(screen, session)
@@ -233,6 +234,8 @@ def _print_next_steps(
             roles = [word for role in question.roles for word in ("--role", role)]
             screen.line("  To approve: ", flags.command("approve", *ids, *roles, "--resume"))
             screen.line("  To deny:    ", flags.command("approve", *ids, "--deny", "--resume"))
+            if access_warning(question) and (rules := session.rule_offer(question).project):
+                screen.line("  To allow it from the start: ", " ".join(f"--allow {shlex.quote(one)}" for one in rules))
     if wait := format_wait(result.waiting_for, result.wake_at):
         screen.line(f"  {wait}.")
     if result.waiting_for:

@@ -9,12 +9,14 @@ import threading
 from contextlib import suppress
 from typing import Literal
 
+from tierline.channels.cli.pipe_writer import is_in_pipeline, is_inherited
 from tierline.channels.common.screen import ConsoleScreen
 from tierline.core.errors import UsageError
 from tierline.core.limits import MAX_TEXT
 from tierline.foundation.files.attachments import media_type
 
 NOTICE_SECONDS = 1.0  # Of waiting for a pipe, before the user is told.
+SILENT_PIPE_SECONDS = 3.0  # For the first byte of a pipe that no command of a pipeline writes to.
 MAX_PIPED_BYTES = MAX_TEXT
 
 
@@ -24,6 +26,16 @@ def is_redirected() -> bool:
         return bool(sys.stdin) and not stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode)
     except (OSError, ValueError):
         return False
+
+
+def stays_silent() -> bool:
+    """Whether it is a pipe that nothing is likely to come from. This waits a little, and reads nothing."""
+    if sys.platform == "win32":
+        return False
+    descriptor = sys.stdin.fileno()
+    if select.select([descriptor], [], [], 0)[0] or is_in_pipeline(descriptor):
+        return False
+    return not select.select([descriptor], [], [], SILENT_PIPE_SECONDS)[0]
 
 
 def read_goal(screen: ConsoleScreen) -> str:
@@ -52,8 +64,8 @@ def read_piped(screen: ConsoleScreen) -> str | bytes:
     return text.replace("\r\n", "\n").replace("\0", "\ufffd")
 
 
-def peek() -> Literal["data", "open", "nothing"]:
-    """Whether there is something to read, or a pipe that may yet bring it. This neither waits nor reads."""
+def peek() -> Literal["data", "pipeline", "nothing"]:
+    """Whether there is something to read, or a command that is piped into this one. This neither waits nor reads."""
     if not is_redirected():
         return "nothing"
     descriptor = sys.stdin.fileno()
@@ -65,11 +77,10 @@ def peek() -> Literal["data", "open", "nothing"]:
             import fcntl
             import termios
 
-            is_ready = select.select([descriptor], [], [], 0)[0]  # With nothing to read, that is its end.
             if any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4))):
                 return "data"
-            if stat.S_ISFIFO(status.st_mode) and not is_ready:
-                return "open"
+            if stat.S_ISFIFO(status.st_mode) and not is_inherited(descriptor) and is_in_pipeline(descriptor):
+                return "pipeline"
     return "nothing"
 
 

@@ -7,11 +7,13 @@ Whatever looks like a file and is not sent whole gets a warning.
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from tierline.capabilities.workspace import Workspace
+from tierline.capabilities.workspace.search.search_tools import MAX_PATHS
 from tierline.channels.common.image_paths import (
     TRAILING_PUNCTUATION,
     UNSUPPORTED_IMAGE_SUFFIXES,
@@ -21,6 +23,7 @@ from tierline.channels.common.image_paths import (
     unescape_path,
 )
 from tierline.channels.common.mention_text import LineRange, MentionedText, list_folder, read_mentioned_text
+from tierline.core.errors import ToolError
 from tierline.core.limits import MAX_FILE_BYTES, MAX_FILES, MAX_RESULT_CHARS
 from tierline.foundation.files.user_files import UnusableFileError
 
@@ -43,6 +46,16 @@ def format_mention(path: str) -> str:
     return f'@"{path}"' if re.search(r"\s", path) else f"@{path}"
 
 
+def mentionable_paths(workspace: Workspace) -> list[str]:
+    """The files of the workspace and of the folders that were added to it, relative to its root. This blocks."""
+    paths = workspace.paths()
+    for folder in workspace.added_dirs:
+        with suppress(ToolError):
+            names = workspace._search.names(str(folder), "")[:MAX_PATHS]
+            paths += [name.replace(str(folder), os.path.relpath(folder, workspace.root), 1) for name in names]
+    return paths
+
+
 def strip_attached_files(text: str) -> str:
     """The message as it was typed."""
     return text.partition(_FILES_HEADING)[0].partition(COMMAND_HEADING)[0]
@@ -54,15 +67,16 @@ def expand_mentions(
     warn: Callable[[str], None],
     max_chars: int = MAX_RESULT_CHARS,
     *,
-    bare_images: bool = True,
+    only_workspace_files: bool = False,
 ) -> ExpandedMessage:
     """This blocks, as it reads files.
 
-    `max_chars` is the length past which a message is cut for the model. With `bare_images`, an image's path needs no @.
+    `max_chars` is the length past which a message is cut for the model.
+    With `only_workspace_files`, no folder is listed, and an image is sent on the same terms as any other file.
     """
     names = [quoted + lines or bare for quoted, lines, bare in _MENTION.findall(text)]
-    mentions = MentionResolver(workspace, warn)
-    if bare_images:
+    mentions = MentionResolver(workspace, warn, only_workspace_files=only_workspace_files)
+    if not only_workspace_files:
         names += find_image_paths(strip_attached_files(text))
     for name in dict.fromkeys(names):
         mentions.add(name)
@@ -82,7 +96,8 @@ def warn_if_cut(text: str, max_chars: int, warn: Callable[[str], None]) -> None:
 class MentionResolver:
     """Collects what the mentions of one message stand for."""
 
-    def __init__(self, workspace: Workspace | None, warn: Callable[[str], None]) -> None:
+    def __init__(self, workspace: Workspace | None, warn: Callable[[str], None], *, only_workspace_files: bool) -> None:
+        self._only_workspace_files = only_workspace_files
         self._workspace = workspace
         self._root = workspace.root if workspace else Path.cwd()
         self._warn = warn
@@ -95,7 +110,10 @@ class MentionResolver:
         readings = _readings(mention)
         for name, lines in readings:
             if os.path.exists(path := self._absolute(name)):  # noqa: PTH110 - Path.exists raises on a long name.
-                self._add_once(path, lines)
+                if not (self._only_workspace_files and path.is_dir()):
+                    self._add_once(path, lines)
+                elif "/" in name:  # A plain word, such as @docs, may be someone's handle.
+                    self._warn(f"Only the name of {name:.200} is sent. It is a folder.")
                 return
         name = readings[-1][0]
         if self._looks_like_path(name):
@@ -117,7 +135,7 @@ class MentionResolver:
         if path.suffix.lower() in UNSUPPORTED_IMAGE_SUFFIXES:
             return "Convert it to PNG, JPEG, GIF or WebP."
         is_allowed = name in self._listed if path.is_relative_to(self._root) else self._is_readable(path)
-        if not (is_allowed or (is_image(path) and not self._is_guarded(path))):
+        if not (is_allowed or (not self._only_workspace_files and is_image(path) and not self._is_guarded(path))):
             return _NOT_ALLOWED
         if file_media_type(path):
             if (size := path.stat().st_size) > self._bytes_left:

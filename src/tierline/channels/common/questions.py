@@ -10,8 +10,9 @@ from typing import Any
 import msgspec
 
 from tierline.capabilities.workspace.edit.write_plan import FileChange
+from tierline.channels.common.access_warning import access_warning
 from tierline.channels.common.screen import ConsoleScreen, abbreviate
-from tierline.coding.automatic_answers import RuleOffer, access_of
+from tierline.coding.automatic_answers import RuleOffer
 from tierline.coding.session import AllowForSession, AlwaysAllow
 from tierline.core.errors import UsageError
 from tierline.core.forms import parse_field_value
@@ -27,10 +28,12 @@ def show_question(screen: ConsoleScreen, question: Question, changes: Sequence[F
     view = QuestionView(question)
     screen.line((f"? {view.title}", "bold yellow"), (f"  {question.id} at {question.path}", "dim"))
     _show_changes(screen, changes)
+    warning = access_warning(question)
     if not diff_shows_whole_call(changes, question.arguments):
         _show_arguments(screen, question.arguments)
-    screen.line((f"  {question.prompt}", "dim" if question.cause == "policy" else ""))
-    if warning := access_warning(question):
+    if not (warning and question.cause == "policy" and not question.roles):  # That would only say it again.
+        screen.line((f"  {question.prompt}", "dim" if question.cause == "policy" else ""))
+    if warning:
         screen.line((f"  {warning}", "yellow"))
     for number, option in enumerate(question.options, 1):
         screen.line((f"    {number}. ", "cyan"), abbreviate(option, 300))
@@ -39,11 +42,6 @@ def show_question(screen: ConsoleScreen, question: Question, changes: Sequence[F
             screen.line((f"    Yes sets {abbreviate(field.name)}. {abbreviate(field.description, 300)}", "dim"))
         elif not screen.interactive:
             screen.line(f"    {abbreviate(field.label, 300)}")
-
-
-def access_warning(question: Question) -> str:
-    access = access_of(question)
-    return f"Beyond the sandbox, this one command gets {access.describe()}." if access else ""
 
 
 def diff_shows_whole_call(changes: Sequence[FileChange], arguments: dict[str, Any]) -> bool:

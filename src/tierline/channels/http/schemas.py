@@ -200,6 +200,7 @@ class OpenQuestionBody(QuestionBody):
     goal: str
     title: str
     is_call_approval: bool = Field(description="Whether its call has not started, so that the arguments can be edited.")
+    access_warning: str | None = Field(None, description="What a command would get beyond the sandbox, if anything.")
     tenant: TenantField = None
 
 

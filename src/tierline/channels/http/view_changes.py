@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
+from tierline.channels.common.access_warning import access_warning
 from tierline.channels.hub.journal_reader import JournalReader
 from tierline.core import events as e
 from tierline.core.json_values import as_text
@@ -71,6 +72,8 @@ class ViewChangeEncoder:
 
 def encode_question(view: QuestionView) -> Json:
     fields: Json = msgspec.to_builtins(view.question)
+    if warning := access_warning(view.question):
+        fields["access_warning"] = warning
     return fields | {"title": view.title, "is_call_approval": view.is_call_approval}
 
 

@@ -14,6 +14,7 @@ from tierline.core.errors import UsageError
 
 _SLASH_LINE = re.compile(r"/([^\s/]+)(?:\s+(.*))?", re.DOTALL)
 _USUAL_NAME = re.compile(r"[A-Za-z][\w:-]*")
+_SHORT_FORMS = {"a": "agents", "e": "exit", "ex": "exit", "p": "processes"}  # Although others begin so too.
 _SHELL_LINE = re.compile(r"!(?!\[[^\]]*\]\()(.*)", re.DOTALL)  # Not an image in Markdown.
 
 
@@ -57,7 +58,10 @@ def prepare_message(text: str, coding: CodingSession, warn: Callable[[str], None
 
 
 def is_prompt_command(text: str, coding: CodingSession) -> bool:
-    parsed = _find_command(text, coding)
+    try:
+        parsed = _find_command(text, coding)
+    except UsageError:
+        return False
     return bool(parsed and parsed.command.prompt)
 
 
@@ -78,6 +82,8 @@ def _find_command(text: str, coding: CodingSession) -> ParsedCommand | None:
 
 def _complete_name(start: str, commands: dict[str, SlashCommand]) -> str:
     """Only a built-in command can be shortened, so that a slip never sends a file's prompt."""
+    if start in _SHORT_FORMS:
+        return _SHORT_FORMS[start]
     matches = [name for name in commands if name.startswith(start)]
     if len(matches) == 1 and matches[0] in BUILT_IN_COMMANDS:
         return matches[0]

@@ -18,7 +18,9 @@ from pathlib import Path
 from tierline.capabilities.shell.process import ProcessOutputBuffer
 from tierline.channels.common.screen import styled_text
 from tierline.channels.slash.host import SlashCommandHost
+from tierline.coding.session import CodingSession
 from tierline.core.errors import UsageError
+from tierline.orchestration.session_client import post_note
 
 MAX_NOTED_OUTPUT = 12_000  # Bytes for the model: a third from the start, and the rest from the end.
 READ_BYTES = 4096  # At a time, so that endless output leaves room for keys.
@@ -77,11 +79,21 @@ async def run(host: SlashCommandHost, command: str) -> None:
     finally:
         process.stdout.close()
         printer.add(b"", last=True)
-        host.coding.add_note(_describe(command, output.take(), status))
         if status != "exit code 0":
             host.show(styled_text((f"[{status}]", "yellow")), compact=True)
-        if process.poll() is None:
-            await _stop(process)
+        try:
+            if process.poll() is None:
+                await _stop(process)
+        finally:
+            await _tell_model(host.coding, _describe(command, output.take(), status))
+
+
+async def _tell_model(coding: CodingSession, note: str) -> None:
+    """A run that has not ended reads it before its next step. Otherwise it comes with the next goal."""
+    if await coding.events() and (await coding.result()).status not in ("completed", "cancelled"):
+        await post_note(coding.session, note)
+    else:
+        coding.add_note(note)
 
 
 async def _follow(process: subprocess.Popen[bytes], output: ProcessOutputBuffer, printer: _LinePrinter) -> str:

@@ -14,7 +14,7 @@ from pathlib import Path
 from rich.console import RenderableType
 
 from tierline.channels.common.format import format_wait
-from tierline.channels.common.mentions import strip_attached_files
+from tierline.channels.common.mentions import mentionable_paths, strip_attached_files
 from tierline.channels.common.screen import ConsoleScreen, StyledPart, abbreviate, styled_text
 from tierline.channels.slash.dispatch import ParsedCommand, parse_command
 from tierline.channels.slash.host import CommandChoice, list_choices
@@ -273,7 +273,7 @@ class TerminalApp:
             self._window.app.invalidate()
 
     def _workspace_paths(self) -> list[str]:
-        return self.coding.workspace.paths() if self._is_ready and self.coding.workspace else []
+        return mentionable_paths(self.coding.workspace) if self._is_ready and self.coding.workspace else []
 
     def _command_summaries(self) -> dict[str, str]:
         if self._is_ready and time.monotonic() - self._commands_read_at > COMMAND_CACHE_SECONDS:

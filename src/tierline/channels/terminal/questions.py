@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from tierline.channels.common import layout, questions
+from tierline.channels.common.access_warning import access_warning
 from tierline.channels.common.diffs import draw_change
 from tierline.channels.common.layout import StyledLine
 from tierline.channels.common.screen import abbreviate, styled_text
@@ -94,7 +95,7 @@ async def _show_call(window: TerminalWindow, coding: CodingSession, question: Qu
     lines = layout.draw(styled_text((above, "dim"), (question.tool, "bold")), width)
     lines += await run_in_thread(partial(_call_details, coding, question, width))
     notes = [question.prompt] if question.cause != "policy" else []
-    notes += filter(None, [questions.access_warning(question)])
+    notes += filter(None, [access_warning(question)])
     notes += [f"Yes sets {field.name}. {field.description}" for field in QuestionView(question).fields]
     for note in notes:
         lines += layout.draw(styled_text((note, "yellow")), width)
@@ -111,7 +112,7 @@ def _call_details(coding: CodingSession, question: Question, width: int) -> list
     if questions.diff_shows_whole_call(changes, question.arguments):
         return lines
     shown = dict(question.arguments)
-    if questions.access_warning(question):
+    if access_warning(question):
         del shown[ACCESS_ARGUMENT]
     if question.defaults and question.tool not in ACCESS_TOOLS:  # A command says all that matters.
         shown |= {f"{name} (default)": value for name, value in question.defaults.items()}

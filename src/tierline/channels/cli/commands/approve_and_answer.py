@@ -44,6 +44,7 @@ def approve(
 ) -> int:
     """Approve or deny the call that a QUESTION of a SESSION asks about."""
     flags = CommandFlags(**given)
+    session = flags.session_id(session)
     edited = None
     if arguments is not None:
         open_questions = block_on(SessionClient(flags.existing_store(), session).questions())
@@ -64,7 +65,8 @@ def approve(
 def answer(session: str, question: str, value: str, resuming: bool, by: str | None, **given: Any) -> int:
     """Give the VALUE that a QUESTION of a SESSION asks for."""
     reply = Answer(approve=True, value=value)
-    return _submit_answer(CommandFlags(**given), session, question, reply, by, (), resuming)
+    flags = CommandFlags(**given)
+    return _submit_answer(flags, flags.session_id(session), question, reply, by, (), resuming)
 
 
 def _submit_answer(

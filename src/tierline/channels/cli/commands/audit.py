@@ -42,7 +42,8 @@ def export(
 ) -> int:
     """Write a row for each call. It has the decision, approval and outcome. No SESSION means all."""
     as_csv = kind == "csv" or (kind is None and (output or "").lower().endswith(".csv"))
-    journals = verification.check_journals(CommandFlags(store).existing_store(), session, tenant)
+    flags = CommandFlags(store)
+    journals = verification.check_journals(flags.existing_store(), flags.session_ids(session), tenant)
     header = csv_line(calls.AuditRow.__struct_fields__)
     if output and output != "-":
         header = f"\ufeff{header}"  # Without the mark, Excel reads a file in the local code page.
@@ -74,7 +75,8 @@ def verify(
         raise UsageError("A key is only of use with --heads FILE. Make that file with: tierline audit head")
     saved_heads = read_heads(load_audit_key(key_file), heads) if heads else ()
     screen = ConsoleScreen()
-    report = block_on(verification.verify_store(CommandFlags(store).existing_store(), session, saved_heads))
+    flags = CommandFlags(store)
+    report = block_on(verification.verify_store(flags.existing_store(), flags.session_ids(session), saved_heads))
     erased = [{"session": one.session, "by": one.actor, "at": one.at, "reason": one.reason} for one in report.erased]
     if as_json:
         faults = [failure._asdict() for failure in report.failures]
@@ -104,7 +106,8 @@ def verify(
 def head(session: tuple[str, ...], key_file: Path | None, output: str | None, store: str | None) -> int:
     """Write where the SESSIONs, or all, end now, under a key. Keep the file away from the store."""
     key = load_audit_key(key_file)
-    journals = verification.check_journals(CommandFlags(store).existing_store(), session)
+    flags = CommandFlags(store)
+    journals = verification.check_journals(flags.existing_store(), flags.session_ids(session))
     with open_output(output) as file:
         heads = JournalHeadsWriter(key, file)
         code = block_on(for_each_verified_journal(journals, lambda id, records: heads.add(id, records[-1])))

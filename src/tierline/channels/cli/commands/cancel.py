@@ -28,6 +28,7 @@ from tierline.orchestration.sync import block_on
 def cancel(session: str, by: str | None, **given: Any) -> None:
     """Stop the run of a SESSION, and withdraw its questions."""
     flags = CommandFlags(**given)
+    session = flags.session_id(session)
     screen = ConsoleScreen()
     client = SessionClient(flags.existing_store(), session)
     status = block_on(client.result()).status

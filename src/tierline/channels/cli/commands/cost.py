@@ -52,7 +52,9 @@ def cost(
     last = until.date() if until else None
     if first and last and first > last:
         raise UsageError(f"--since {first} is after --until {last}, so no day would count.")
-    session_store = CommandFlags(store).existing_store()
+    flags = CommandFlags(store)
+    session_store = flags.existing_store()
+    session = flags.session_ids(session)
     journals = check_journals(session_store, session, tenant)
     report = block_on(report_costs(journals, by, since=first, until=last, user=user))
     screen = ConsoleScreen()

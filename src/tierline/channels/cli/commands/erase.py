@@ -20,10 +20,12 @@ from tierline.orchestration.sync import block_on
 def erase(session: str, reason: str, yes: bool, by: str | None, tenant: str | None, store: str | None) -> None:
     """Erase the content of a SESSION for good. Who acted and when, and what it cost, are kept."""
     screen = ConsoleScreen()
+    flags = CommandFlags(store)
+    session_store = flags.existing_store()
+    session = flags.session_id(session)
     if screen.interactive and not yes:
         prompt = f"Erase the content of session {escape_controls(session)}? It cannot be undone."
         click.confirm(prompt, abort=True, err=True)
-    session_store = CommandFlags(store).existing_store()
     erasure = block_on(Admin(session_store, tenant).erase(session, reason=reason, by=by))
     SessionNames(session_store).forget(session)
     screen.line(f"Session {session} was erased by {erasure.by} at {erasure.at:%Y-%m-%d %H:%M} UTC ({erasure.reason}).")

@@ -21,9 +21,11 @@ from tierline.orchestration.sync import block_on
 @store_option
 def export(session: str, output: str | None, store: str | None) -> int:
     """Write a SESSION as one JSON Lines file, to import, replay or keep."""
+    flags = CommandFlags(store)
+    session = flags.session_id(session)
 
     async def write() -> int:
-        async for _, records, failure in check_journals(CommandFlags(store).existing_store(), [session]):
+        async for _, records, failure in check_journals(flags.existing_store(), [session]):
             if failure:
                 ConsoleScreen().problem("error", f"{failure} An export of it would not verify.")
                 return 1

@@ -19,7 +19,9 @@ from tierline.orchestration.sync import block_on
 @store_option
 def fork(session: str, at: int | None, id: str | None, store: str | None) -> None:
     """Copy a SESSION into a new one, and print its id."""
-    session_store = CommandFlags(store).existing_store()
+    flags = CommandFlags(store)
+    session_store = flags.existing_store()
+    session = flags.session_id(session)
     forked = block_on(SessionClient(session_store, session).fork(at, id=id))
     SessionNames(session_store).mark_copy(forked.id, session, "fork")
     ConsoleScreen().row(forked.id)

@@ -33,7 +33,9 @@ from tierline.orchestration.sync import block_on
 def log(session: str, flat: bool, number: int | None, store: str | None, as_json: bool) -> None:
     """Draw what a SESSION did and where it stands, checking its hash chain on the way."""
     screen = ConsoleScreen()
-    records, held = block_on(_read_journal(CommandFlags(store).existing_store(), checked_name(session, "A session id")))
+    flags = CommandFlags(store)
+    session = flags.session_id(checked_name(session, "A session id"))
+    records, held = block_on(_read_journal(flags.existing_store(), session))
     if not records:
         raise no_session_error(session)
     if number:

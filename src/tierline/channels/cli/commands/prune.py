@@ -49,7 +49,9 @@ def prune(
         raise UsageError("Say what to remove: name the sessions, or give an age, such as --older-than 90d.")
     screen = ConsoleScreen()
     before = None if older_than is None else datetime.now(UTC) - _parse_age(older_than)
-    session_store = CommandFlags(store).existing_store()
+    flags = CommandFlags(store)
+    session_store = flags.existing_store()
+    session = flags.session_ids(session)
 
     async def prune_and_list() -> int:
         count = 0

@@ -7,7 +7,6 @@ from tierline.channels.common.mentions import strip_attached_files
 from tierline.channels.common.screen import ConsoleScreen, abbreviate
 from tierline.coding.agent_builder import stored_checkpoints
 from tierline.coding.agent_setup import read_origin
-from tierline.coding.session_names import SessionNames
 from tierline.coding.session_rewind import RewindScope, list_turns, rewind_session
 from tierline.orchestration.session_client import SessionClient
 from tierline.orchestration.sync import block_on
@@ -26,7 +25,7 @@ def rewind(session: str, turn: int | None, force: bool, only: RewindScope | None
     flags = CommandFlags(store)
     screen = ConsoleScreen()
     session_store = flags.existing_store()
-    session = block_on(SessionNames(session_store).resolve(session))
+    session = flags.session_id(session)
     client = SessionClient(session_store, session)
     origin = block_on(read_origin(session_store, session))
     if turn is None:

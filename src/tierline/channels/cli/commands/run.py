@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from tierline.channels.cli import standard_input
+from tierline.channels.cli.command_session import CommandSession
 from tierline.channels.cli.first_start import offer_model_setup
 from tierline.channels.cli.options import (
     CommandFlags,
@@ -38,6 +39,8 @@ from tierline.foundation.models.model import Model
 from tierline.orchestration.session_client import new_session_id
 from tierline.orchestration.sync import block_on
 
+_STANDARD_INPUT_PATHS = {"/dev/stdin", "/dev/fd/0"}
+_WAIT_ADVICE = "To wait for it, add --file /dev/stdin."
 _UNREAD_ADVICE = 'To send it, use `tierline -p "GOAL"`, or a goal of -. To silence this, add < /dev/null.'
 
 goal_options = combine_options(
@@ -84,9 +87,9 @@ def run(goal: str, **given: Any) -> int:
     session = _open_session(screen, flags)
     has_warned = _warn_of_unread_input(screen, flags, is_last_chance=False)
     message = ExpandedMessage(goal)
-    if session.workspace and "@" in goal:
+    if "@" in goal and session.reads_are_free:  # A script's goal may quote anyone's text.
         warn = partial(screen.problem, "warning")
-        message = expand_mentions(goal, session.workspace, warn, session.max_message_chars, bare_images=False)
+        message = expand_mentions(goal, session.workspace, warn, session.max_message_chars, only_workspace_files=True)
     code = _work_on(screen, flags, session, message)
     if not has_warned:  # The program that writes it may be slow.
         _warn_of_unread_input(screen, flags, is_last_chance=True)
@@ -96,11 +99,23 @@ def run(goal: str, **given: Any) -> int:
 def print_answer(flags: GoalFlags, goal: str) -> int:
     """`tierline -p`. What is piped goes as a file, which the model gets whole and in which no @ names anything."""
     screen = ConsoleScreen()
+    has_goal = goal.strip() not in ("", "-")
     is_piped = standard_input.is_redirected()
-    piped = standard_input.read_piped(screen) if is_piped else ""
+    is_left_out = False
+    if is_piped and _STANDARD_INPUT_PATHS & set(flags.files):
+        flags = replace(flags, files=tuple(file for file in flags.files if file not in _STANDARD_INPUT_PATHS))
+    elif is_piped and has_goal:
+        is_left_out = standard_input.stays_silent()
+    piped = standard_input.read_piped(screen) if is_piped and not is_left_out else ""
     attached = [File(piped, "stdin.txt" if isinstance(piped, str) else "stdin")] if piped.strip() else []
-    if goal.strip() not in ("", "-"):
-        if is_piped and not attached:
+    if has_goal:
+        if is_left_out:
+            screen.problem(
+                "warning",
+                f"Nothing came on standard input in {standard_input.SILENT_PIPE_SECONDS:g} s, so only the goal is "
+                f"sent. {_WAIT_ADVICE} To start at once, add < /dev/null.",
+            )
+        elif is_piped and not attached:
             screen.line(("Standard input is empty, so only the goal is sent.", "dim"))
         goal = checked_text(goal, "The goal")
         session = _open_session(screen, flags)
@@ -113,17 +128,21 @@ def print_answer(flags: GoalFlags, goal: str) -> int:
         if isinstance(piped, str) and len(piped) <= session.max_message_chars:
             message = ExpandedMessage(piped)
             attached = []
-    return _work_on(screen, flags, session, message, attached, answer_only=True)
+    code = _work_on(screen, flags, session, message, attached, answer_only=True)
+    if is_left_out and standard_input.peek() == "data":
+        screen.problem("error", f"Standard input came too late, and the model has not seen it. {_WAIT_ADVICE}")
+        return code or 2
+    return code
 
 
-def _open_session(screen: ConsoleScreen, flags: GoalFlags) -> CodingSession:
+def _open_session(screen: ConsoleScreen, flags: GoalFlags) -> CommandSession:
     checked_tenant(flags.tenant)
     schema = _read_output_schema(flags)
     store = flags.session_store
     id = find_session(screen, flags, flags.session, latest=flags.latest) or new_session_id()
     origin = block_on(read_origin(store, id)) if block_on(store.read(id)) else {}
     if not origin:
-        offer_model_setup(screen, flags)
+        offer_model_setup(screen, flags, only_before_download=True)
     with redirect_stdout(sys.stderr):
         setup = flags.project(screen, attended=screen.interactive).start(store, origin)
     setup.origin |= schema
@@ -167,11 +186,11 @@ def _work_on(
 
 
 def _warn_of_unread_input(screen: ConsoleScreen, flags: GoalFlags, *, is_last_chance: bool) -> bool:
-    found = "nothing" if {"/dev/stdin", "/dev/fd/0"} & set(flags.files) else standard_input.peek()
+    found = "nothing" if _STANDARD_INPUT_PATHS & set(flags.files) else standard_input.peek()
     if found == "data":
         screen.problem("warning", f"`run` does not read what is on standard input. {_UNREAD_ADVICE}")
-    elif found == "open" and is_last_chance:
-        screen.problem("warning", f"`run` does not read the open pipe on standard input. {_UNREAD_ADVICE}")
+    elif found == "pipeline" and is_last_chance:
+        screen.problem("warning", f"`run` does not read the command that is piped into it. {_UNREAD_ADVICE}")
     return found == "data"
 
 

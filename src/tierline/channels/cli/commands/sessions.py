@@ -9,6 +9,7 @@ from rich.cells import cell_len, set_cell_size
 from tierline.channels.cli.options import CommandFlags, json_option, store_option, tenant_option
 from tierline.channels.common.format import format_signals
 from tierline.channels.common.screen import ConsoleScreen
+from tierline.coding.automatic_answers import access_of
 from tierline.coding.session_names import SessionNames
 from tierline.core.errors import TierlineError
 from tierline.core.store import SessionSummary, Store
@@ -33,7 +34,7 @@ def sessions(limit: int, tenant: str | None, store: str | None, as_json: bool) -
     if as_json:
         screen.json([_summary_to_json(summary, names) for summary in found])
     elif found:
-        _print_table(screen, found, names, block_on(_awaited_signals(session_store, found)))
+        _print_table(screen, found, names, block_on(_describe_waits(session_store, found)))
     elif tenant:
         screen.line(f"The tenant {tenant} has no sessions here.")
     else:
@@ -47,18 +48,25 @@ def _summary_to_json(summary: SessionSummary, names: SessionNames) -> dict[str, 
     return fields | {"tenant": summary.tenant} if summary.tenant else fields
 
 
-async def _awaited_signals(store: Store, found: list[SessionSummary]) -> dict[str, tuple[str, ...]]:
+async def _describe_waits(store: Store, found: list[SessionSummary]) -> dict[str, str]:
     """By session. One that cannot be read is still listed."""
-    names = {}
+    waits = {}
     for summary in found:
         if summary.status == "waiting":
             with suppress(TierlineError):
-                names[summary.session] = (await read_state(store, summary.session)).signals.awaited_names
-    return names
+                state = await read_state(store, summary.session)
+                parts = [format_signals(names)] if (names := state.signals.awaited_names) else []
+                parts += [
+                    f"approval of {question.id}, with access to {' and '.join(access.items)}"
+                    for question in state.result().questions
+                    if (access := access_of(question))
+                ]
+                waits[summary.session] = "; ".join(parts)
+    return waits
 
 
 def _print_table(
-    screen: ConsoleScreen, found: list[SessionSummary], titles: SessionNames, signals: dict[str, tuple[str, ...]]
+    screen: ConsoleScreen, found: list[SessionSummary], titles: SessionNames, waits: dict[str, str]
 ) -> None:
     width = max(len("SESSION"), *(len(summary.session) for summary in found))
     tenant_width = max((cell_len(summary.tenant) for summary in found if summary.tenant), default=0)
@@ -70,5 +78,5 @@ def _print_table(
     screen.row((line("SESSION", "TENANT", "STATUS", "UPDATED", "GOAL"), "bold"))
     for one in found:
         updated = f"{one.updated.astimezone():%Y-%m-%d %H:%M}"
-        wait = f"  (waits for {format_signals(names)})" if (names := signals.get(one.session)) else ""
+        wait = f"  (waits for {awaited})" if (awaited := waits.get(one.session)) else ""
         screen.row(line(one.session, one.tenant or "", one.status, updated, titles.title(one)), (wait, "dim"))

@@ -30,6 +30,7 @@ from tierline.orchestration.sync import block_on
 def signal(session: str, name: str, value: str, key: str | None, resuming: bool, by: str | None, **given: Any) -> int:
     """Send the signal NAME to a SESSION that waits for it, or will. Its value is JSON, by default true."""
     flags = CommandFlags(**given)
+    session = flags.session_id(session)
     screen = ConsoleScreen()
     parsed = _parse_value(value)
     event = new_signal(name, parsed, key)

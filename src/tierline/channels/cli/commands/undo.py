@@ -40,6 +40,7 @@ from tierline.orchestration.sync import block_on
 def undo(session: str, run: int | None, dry_run: bool, by: str | None, **given: Any) -> int:
     """Take back the writes of a SESSION's run, the last first, with their tools' undo hooks."""
     flags = CommandFlags(**given)
+    session = flags.session_id(session)
     screen = ConsoleScreen()
     coding_session, _ = reopen_session(screen, flags, session)
     state = block_on(read_state(flags.existing_store(), session))

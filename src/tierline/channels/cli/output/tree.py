@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from tierline.channels.cli.output.outline import OutlineNode, SessionOutline
+from tierline.channels.common.access_warning import access_warning
 from tierline.channels.common.format import format_duration, format_tokens
 from tierline.channels.common.screen import ConsoleScreen, StyledPart, abbreviate
 from tierline.core.event_path import EventPath
+from tierline.orchestration.state.session_state import to_question
 
 _LABEL_STYLES = {"run": "bold", "call": "cyan", "note": "dim"}
 _WAITS = ("question", "wait")
@@ -45,6 +47,8 @@ class OutlineRenderer:
             screen.row((f"Running, between steps. {quiet}", "bold yellow"))
         for node in leaves:
             screen.row((f"{self._state(node).capitalize()}: ", "bold yellow"), node.label, (f" at {node.path}", "dim"))
+            if node.asked and (warning := access_warning(to_question(node.asked))):
+                screen.row((f"  {warning}", "yellow"))
 
     @property
     def _died(self) -> bool:

@@ -1,8 +1,10 @@
 """Completion of slash commands and @files. It runs on a thread, and offers no name that can drive the terminal."""
 
+import os
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from itertools import accumulate, compress, islice
 
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
@@ -37,7 +39,11 @@ class PromptCompleter(Completer):
             if not self._index or time.monotonic() - self._listed_at > PATH_CACHE_SECONDS:
                 self._index = PathIndex(self._list_paths())
                 self._listed_at = time.monotonic()
-            for path in islice(self._index.search(found[1] or found[2] or ""), MAX_OFFERED):
+            wanted = found[1] or found[2] or ""
+            if wanted.startswith(("/", "~/")):
+                with suppress(OSError, ValueError):
+                    wanted = os.path.relpath(os.path.expanduser(wanted))
+            for path in islice(self._index.search(wanted), MAX_OFFERED):
                 mention = format_mention(path)
                 space = "" if mention.endswith("/") else " "  # After a folder, the person may type on.
                 yield Completion(mention + space, -len(found[0]), display=path)

@@ -12,6 +12,7 @@ from tierline.channels.terminal.output.call_node import draw_excerpt, truncate
 from tierline.channels.terminal.output.call_tree import TerminalCallTree
 from tierline.channels.terminal.output.markdown import StreamingMarkdown
 from tierline.channels.terminal.output.scrollback import ScrollbackBuffer
+from tierline.coding.partial_reply import with_partial_replies
 from tierline.core.events import Event, ModelFinished, RunFinished
 from tierline.core.messages import Attachment
 from tierline.orchestration.views.items import (
@@ -65,6 +66,7 @@ class TerminalRenderer:
     def replay(self, events: Sequence[Event], runs: int) -> None:
         """Switch to a stored session, and print only its last few runs."""
         self._reset()
+        events = with_partial_replies(events)
         starts = [0, *(at for at, event in enumerate(events[:-1], 1) if _is_final_run_end(event))]
         start = starts[-min(len(starts), max(1, runs))]
         self.view.load(events[:start])

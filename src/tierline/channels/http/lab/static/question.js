@@ -31,6 +31,7 @@ export function questionCard(session, question, me, answered) {
     "form.question.card",
     { onsubmit: answer(() => ({ approve: true, ...read() })), onclick: ignoreSecond },
     h("h3", null, icon("question"), h("span", null, question.title)),
+    question.access_warning && h("p.verbatim", null, h("strong", null, question.access_warning)),
     h(question.cause === "policy" ? "small.verbatim" : "p.verbatim", null, question.prompt),
     question.expires && h("small", null, `Expires ${new Date(question.expires).toLocaleString()}`),
     question.options?.length > 0 && h("div.row.options", null, question.options.map(option)),
