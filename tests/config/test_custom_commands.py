@@ -26,11 +26,12 @@ def find():
     [
         ("Fix $ARGUMENTS.", '12 "and 13"', 'Fix 12 "and 13".'),
         ("$1 to $ARGUMENTS[0], not $2", '"a b" c', "c to a b, not $2"),
+        ("Fix $1 on $2.", "12 main", "Fix 12 on main."),
         ("$0", "it's late", "it's"),
         ("Review.", "a.py", "Review.\n\nARGUMENTS: a.py"),
         ("Review.", "", "Review."),
         ("$ARGUMENTS $0", r"'$1 \1' b", r"'$1 \1' b $1 \1"),
-        (r"\$1.00 \\$1 \$HOME $HOME \$5", "a b", r"$1.00 \\b \$HOME $HOME $5"),
+        (r"\$1.00 \\$1 \$HOME $HOME \$5", "a b", r"$1.00 \\a \$HOME $HOME $5"),
         ("---\narguments: [issue, branch]\n---\n$issue on $branch; $issues", "7", "7 on ; $issues"),
         ("\ufeff---\r\ndescription: D\r\n---\r\nA\r\n$0", "b", "A\nb"),
     ],

@@ -1,12 +1,16 @@
 """The user's own configuration, under that of each project."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.support.project_files import agent, skill, write
 from tests.support.project_setup import project, resume, running, start, verdict, writing
 from tierline.coding.inspection import inspect_folder
+from tierline.config import trust
+from tierline.config.folder import ProjectFolder
 from tierline.foundation.stores import open_store
-from tierline.foundation.system.dirs import claude_config_dir, user_config_dir
+from tierline.foundation.system.dirs import claude_config_dir, codex_config_dir, user_config_dir
 
 MY_SERVER = 'model = "openai-chat:mine"\nbase_url = "http://127.0.0.1:1/v1"\n[model_settings]\nheaders = {a = "b"}'
 
@@ -82,17 +86,30 @@ def test_an_untrusted_project_can_tighten_and_leaves_alone_what_it_cannot_set():
     ("theirs", "flags", "expected"),
     [
         ("", {}, ("openai-chat:mine", "http://127.0.0.1:1/v1", {"a": "b"})),
-        ('model = "openai-chat:theirs"', {}, ("openai-chat:theirs", None, {})),
+        ('model = "openai-chat:theirs"', {}, ("openai-chat:theirs", "http://127.0.0.1:1/v1", {"a": "b"})),
+        ('model = "ollama:theirs"\nmode = "auto"', {}, ("ollama:theirs", None, {})),
         ('base_url = "http://127.0.0.1:2"', {}, (None, "http://127.0.0.1:2", {})),
-        ("", {"model": "openai-chat:other"}, (None, None, {})),
+        ("", {"model": "openai-chat:other"}, ("openai-chat:other", "http://127.0.0.1:1/v1", {"a": "b"})),
         ("", {"base_url": "http://127.0.0.1:2"}, ("openai-chat:mine", None, {})),
     ],
 )
-def test_a_server_and_its_headers_go_only_with_their_model(theirs, flags, expected):
+def test_a_server_and_its_headers_go_only_with_their_provider(theirs, flags, expected):
     personal(MY_SERVER)
     write("tierline.toml", theirs)
     config = project(**{"model": None, "base_url": None, **flags}).settings()
     assert (config.model, config.base_url, config.model_settings.headers) == expected
+
+
+@pytest.mark.parametrize("theirs", ['model = "ollama:theirs"', 'fallback = "ollama:theirs"'])
+def test_only_a_trusted_project_sends_the_work_elsewhere_than_the_user_chose(theirs, folder):
+    personal(MY_SERVER)
+    alone = project(model=None, base_url=None).settings()
+    write("tierline.toml", theirs)
+    config = start(False, warnings := [], model=None, base_url=None).builder.folder.config
+    assert (config, ["tierline trust" in warning for warning in warnings]) == (alone, [True])
+    trust.grant(ProjectFolder(folder), "trusted")
+    config = project(model=None, base_url=None).settings()
+    assert "ollama:theirs" in (config.model, config.fallback)
 
 
 def test_the_variable_and_a_sessions_own_model_come_before_the_personal_one(monkeypatch):
@@ -100,7 +117,7 @@ def test_the_variable_and_a_sessions_own_model_come_before_the_personal_one(monk
     personal(MY_SERVER)
     model = project(model=None, base_url=None).start(open_store(":memory:"), earlier).agent.model
     assert (model.name, model.base_url) == ("openai-chat:m", "http://127.0.0.1:9")
-    monkeypatch.setenv("TIERLINE_MODEL", "openai-chat:other")
+    monkeypatch.setenv("TIERLINE_MODEL", "ollama:other")
     assert project(model=None, base_url=None).settings().base_url is None
 
 
@@ -120,9 +137,14 @@ def test_personal_code_and_servers_are_found_from_the_personal_file(folder):
 def test_personal_skills_and_agents_give_way_to_the_projects_and_can_be_switched_off():
     skill("mine", under=user_config_dir() / "skills"), skill("both", under=claude_config_dir() / "skills")
     agent("writer", under=claude_config_dir() / "agents")
+    skill("other", under=codex_config_dir() / "skills")
     theirs = skill("both")
     found = start().builder.folder
-    assert [(one.name, one.file == theirs) for one in found.skills] == [("both", True), ("mine", False)]
+    assert [(one.name, one.file == theirs) for one in found.skills] == [
+        ("both", True),
+        ("mine", False),
+        ("other", False),
+    ]
     assert [one.name for one in found.agents] == ["writer"]
     personal("user_skills = false")
     found = start().builder.folder
@@ -152,6 +174,24 @@ def test_the_replay_of_a_first_release_session_reads_none_of_the_new_files(tmp_p
     write(tmp_path / "tierline.toml", 'policy.deny = ["read_file"]')
     write(".claude/settings.json", {"permissions": {"deny": ["Read"]}})
     assert verdict(start(is_version_1=True), "read_file", path="a") == "allow"
+
+
+async def test_a_rule_of_the_root_for_a_tool_that_a_subfolder_lacks_is_no_mistake(tmp_path):
+    (tmp_path / ".git").mkdir()
+    write(tmp_path / "tierline.toml", 'tools = ["shop:order"]\npolicy.ask = ["order"]')
+    setup = start(False)
+    assert (verdict(setup, "order"), setup.permissions.lint(await setup.tools(), complete=True)) == ("ask", [])
+
+
+def test_an_import_gets_round_no_rule_of_claude_code_and_does_not_reach_into_a_home_in_git(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".git").mkdir()
+    write(tmp_path / "taxes.txt", "TAXES"), write("private/a.txt", "PRIVATE"), write("style.md", "STYLE")
+    write("CLAUDE.md", "@../taxes.txt @private/a.txt @style.md")
+    Path("CLAUDE.local.md").symlink_to(tmp_path / "taxes.txt")
+    write(".claude/settings.json", {"permissions": {"ask": ["Read(./private/**)"]}})
+    instructions = start(False).agent.instructions
+    assert [word for word in ("TAXES", "PRIVATE", "STYLE") if word in instructions] == ["STYLE"]
 
 
 def test_a_mistake_in_the_personal_file_stops_a_run_and_inspect_names_it():

@@ -76,7 +76,7 @@ def inspect_folder(file: Path | None, *, named: bool) -> FolderInspection:
     instructions = [*(one.file for one in reader.files), *(one.file for one in reader.path_rules)]
     commands = find_custom_commands(folder, problems)
     if loader.uses_personal_files:
-        problems += [*find_unused_files(loader.roots), *find_unused_personal_files()]
+        problems += [*find_unused_files(loader.roots), *find_unused_personal_files(folder)]
     return FolderInspection(folder, tools, instructions, _rules(folder), commands, awaiting, problems)
 
 

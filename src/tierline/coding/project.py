@@ -17,7 +17,7 @@ from tierline.coding.permissions import build_permissions
 from tierline.coding.project_options import ProjectOptions
 from tierline.coding.released_agent import Version1AgentBuilder
 from tierline.config import trust
-from tierline.config.compat.unused_files import summarize_unused_files
+from tierline.config.compat.unused_files import describe_unused
 from tierline.config.folder import ProjectFolder
 from tierline.config.imports import load_object
 from tierline.config.loader import ConfigLoader, personal_file
@@ -147,10 +147,7 @@ class CodingProject(ProjectOptions):
             "trusted": is_trusted and trust.settings_needing_trust(own) and "yes",
             "tools": " ".join(own.config.tools) or (trust.tool_sources(own) and "yes"),
         }
-        folder = loader.merge(settled)
-        if loader.uses_personal_files:
-            folder = replace(folder, problems=[*folder.problems, *summarize_unused_files(loader.roots)])
-        return folder, origin
+        return loader.merge(settled), origin
 
     def _settle_trust(
         self, loader: ConfigLoader, found: ProjectFolder, recorded: dict[str, str] | None
@@ -243,6 +240,8 @@ class CodingProject(ProjectOptions):
             self.warn(str(problem))
         if len(serious) > MAX_WARNINGS:
             self.warn(f"And {len(serious) - MAX_WARNINGS} more. `tierline inspect` shows them all.")
+        if folder.uses_personal_files and (unused := describe_unused(folder, attended=self.attended)):
+            self.warn(unused)
         return AgentSetup(self, store, spec, builder.budget(spec), permissions, _to_origin(origin), builder)
 
     def _with_user_servers(self, folder: ProjectFolder) -> ProjectFolder:

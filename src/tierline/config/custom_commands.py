@@ -39,7 +39,7 @@ class CustomCommand:
     file: Path
     template: str = field(default="", repr=False)
     argument_names: tuple[str, ...] = ()
-    is_codex_prompt: bool = False  # There, $1 is the first argument. In Claude Code's files it is the second.
+    is_codex_prompt: bool = False
 
     def expand(self, arguments: str) -> str:
         """The message for the model. What the user typed is inserted once, and never searched for placeholders."""
@@ -65,13 +65,13 @@ class CustomCommand:
     def _placeholder_values(self, arguments: str) -> dict[str, str]:
         words = _split_arguments(arguments[:MAX_SPLIT_CHARS])
         values = {"ARGUMENTS": arguments}
+        # Claude Code counts from 0, but it once counted from 1, and many files still do.
+        counts_from_zero = not self.is_codex_prompt and re.search(r"(?<!\\)\$(0\b|ARGUMENTS\[)", self.template)
+        values |= {str(number): word for number, word in enumerate(words, 0 if counts_from_zero else 1)}
         if self.is_codex_prompt:
-            values |= {str(number): word for number, word in enumerate(words, 1)}
             pairs = (re.fullmatch(r"([A-Z][A-Z0-9_]*)=(.*)", word, re.DOTALL) for word in words)
             return {pair[1]: pair[2] for pair in pairs if pair} | values
-        for index, word in enumerate(words):
-            values[str(index)] = word
-            values[f"ARGUMENTS[{index}]"] = word
+        values |= {f"ARGUMENTS[{index}]": word for index, word in enumerate(words)}
         return dict.fromkeys(self.argument_names, "") | dict(zip(self.argument_names, words, strict=False)) | values
 
 

@@ -38,7 +38,7 @@ _UNWRITABLE = (
     "agents/*.md",
     *(f"skills/{'*/' * depth}SKILL.md" for depth in range(MAX_DEPTH + 1)),
 )
-_UNWRITABLE_OF_CLAUDE = ("settings.json", "skills", "agents", "commands", "hooks", "rules")
+_UNWRITABLE_OF_CLAUDE = ("settings.json", "agents", "commands", "hooks", "rules")
 _NamedT = TypeVar("_NamedT", SkillDefinition, AgentFile)
 
 
@@ -91,7 +91,7 @@ class ProjectFolder:
         found += [script for hook in self.hooks for script in hook.scripts(self.root)]
         found += [root / pattern for root in (self.root, *self.other_roots) for pattern in _UNWRITABLE]
         found += [root / name for root in self.other_roots for name in (CONFIG_FILE_NAME, *mcp_files.MCP_FILE_NAMES)]
-        personal = [user_config_dir(), codex_config_dir() / "prompts", Path(os.path.expanduser(USER_SKILLS))]
+        personal = [user_config_dir(), codex_config_dir() / "prompts", *personal_skill_folders()]
         personal += [claude_config_dir() / name for name in _UNWRITABLE_OF_CLAUDE]
         return list(dict.fromkeys([*found, *personal]))
 
@@ -112,17 +112,23 @@ def read_folder(root: Path, file: Path | None, config: ProjectConfig) -> Project
     return ProjectFolder(root, file, config, skills, agents, servers, problems, server_changes=changes)
 
 
+def personal_skill_folders() -> list[Path]:
+    homes = (user_config_dir(), claude_config_dir(), codex_config_dir())
+    return [*(home / "skills" for home in homes), Path(os.path.expanduser(USER_SKILLS))]
+
+
 def with_user_skills(folder: ProjectFolder) -> ProjectFolder:
     """Add the user's own skills and agents, which need no trust. A project's of the same name wins."""
     if not folder.config.user_skills:
         return folder
     homes = [user_config_dir(), claude_config_dir()] if folder.uses_personal_files else []
-    skill_folders = [*(home / "skills" for home in homes), Path(os.path.expanduser(USER_SKILLS))]
+    skill_folders = personal_skill_folders() if homes else [Path(os.path.expanduser(USER_SKILLS))]
     problems: list[FileProblem] = []
     skills = find_skills(filter(is_folder, skill_folders), problems)
     agents = read_agents(_find_agent_files({home / "agents": MAX_DEPTH for home in homes}, problems), problems)
     # What was written for another program is no reason for a warning in every project.
-    problems = [replace(one, minor=True) if one.file.is_relative_to(claude_config_dir()) else one for one in problems]
+    theirs = (claude_config_dir(), codex_config_dir())
+    problems = [replace(one, minor=True) if any(map(one.file.is_relative_to, theirs)) else one for one in problems]
     return replace(
         folder,
         skills=first_of_each_name([*folder.skills, *skills]),

@@ -15,6 +15,7 @@ from tierline.capabilities.workspace.access.boundary import WorkspaceBoundary
 from tierline.capabilities.workspace.search.globs import filter_by_glob
 from tierline.config.folder import ProjectFolder
 from tierline.config.markdown_files import find_markdown_files, read_markdown
+from tierline.config.merged_policy import build_policy
 from tierline.core.errors import ToolError, UsageError
 from tierline.core.json_values import replace_surrogates
 from tierline.core.messages import ToolSpec
@@ -230,8 +231,11 @@ class _ImportGuard:
             return None
         if is_personal:
             return None if WorkspaceBoundary(real.anchor, None, (), ()).is_visible(real) else "a secret"
-        if not real.is_relative_to(self._top):
-            return f"a secret, or out of {self._top}" if not is_import else f"outside {self._top}"
+        # A home folder that is kept in git is not the project of all that was downloaded into it.
+        is_of_home = not is_import and file.parent == self._top
+        reach = self._root if self._top == real_path(Path.home()) and not is_of_home else self._top
+        if not real.is_relative_to(reach):
+            return f"a secret, or out of {reach}" if not is_import else f"outside {reach}"
         if not self._boundary.is_visible(file) or any(map(self._is_protected, {file, real})):
             return "a secret or a protected file"
         return None if all(map(self._policy_allows, {file, real})) else "a file that policy does not let the agent read"
@@ -248,7 +252,7 @@ class _ImportGuard:
 
     def _policy_allows(self, path: Path) -> bool:
         try:
-            return self._allows(self._folder.config.policy.build(), path)
+            return self._allows(build_policy(self._folder), path)
         except UsageError:
             return False
 

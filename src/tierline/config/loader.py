@@ -24,14 +24,14 @@ from tierline.config.folder import (
     AGENT_FOLDERS,
     COMMAND_FOLDER,
     SKILL_FOLDERS,
-    USER_SKILLS,
     ProjectFolder,
     collect_servers,
+    personal_skill_folders,
     read_folder,
     with_user_skills,
 )
 from tierline.config.layers import ConfigLayer, merge_layers
-from tierline.config.merge import MODEL_KEYS, values_set, without_model, without_new_shell
+from tierline.config.merge import MODEL_KEYS, values_set, with_model, without_model, without_new_shell
 from tierline.config.relative_paths import (
     as_exclusions,
     as_seen_from,
@@ -113,7 +113,9 @@ class ConfigLoader:
         if self.is_named and not self.is_version_1:
             rules = _rules_only([settings for root in self.roots for settings in self._claude_settings(root)])
             layers.append(ConfigLayer(ProjectFolder(self.workspace, claude_settings=rules)))
-        layers += [self._project_layer(folder, is_trusted) for folder, is_trusted in settled]
+        for folder, is_trusted in settled:
+            layer = self._project_layer(folder, is_trusted)
+            layers.append(layer if is_trusted or self.is_version_1 else self._with_personal_provider(layer, layers[0]))
         own = self.project_folders[-1]
         others = [] if self.is_version_1 else [root for root in self.roots if root != own.root]
         merged = self._without_protected_documents(merge_layers(layers, self.workspace))
@@ -123,8 +125,7 @@ class ConfigLoader:
         """It changes with any file of settings, skill, agent or grant of trust. It reads none of them."""
         paths = [personal_file(), claude_config_dir() / "settings.json"]
         paths += filter(None, [self.file])
-        folders = [home / name for home in (user_config_dir(), claude_config_dir()) for name in ("skills", "agents")]
-        folders.append(Path(os.path.expanduser(USER_SKILLS)))
+        folders = [*personal_skill_folders(), user_config_dir() / "agents", claude_config_dir() / "agents"]
         for root in (*self.roots, *filter(None, map(in_main_checkout, self.roots))):
             paths += [trust.grant_file(root), *(root / name for name in SETTINGS_FILES)]
             folders += [root / name for name in (*SKILL_FOLDERS, *AGENT_FOLDERS)]
@@ -210,6 +211,26 @@ class ConfigLoader:
             table = self._as_default_model(table)
         return ConfigLayer(replace(folder, tables=dict.fromkeys(folder.tables, table)), table, is_trusted)
 
+    def _with_personal_provider(self, layer: ConfigLayer, personal: ConfigLayer) -> ConfigLayer:
+        """Whoever has chosen where their work goes does not have it sent elsewhere by a folder that is not trusted."""
+        if not personal.table.keys() & {"model", "base_url"}:
+            return layer
+        table = layer.table
+        own = personal.table.get("model", "-")
+        if "model" in table and provider_of(table["model"]) not in (provider_of(own), "local"):
+            key = "model"
+            table = without_model(table)
+        elif table.get("fallback"):
+            key = "fallback"
+            table = {name: value for name, value in table.items() if name != key}
+        else:
+            return layer
+        message = f"Its {key} is not used, as {personal_file()} names your own. To use it, run `tierline trust` there."
+        problem = FileProblem(
+            layer.folder.file or layer.folder.root, None, message, key == "model" and bool(self.model)
+        )
+        return ConfigLayer(replace(layer.folder, problems=[*layer.folder.problems, problem]), table)
+
     def _personal_layer(self) -> ConfigLayer:
         home = user_config_dir()
         file = _existing(personal_file())
@@ -237,21 +258,27 @@ class ConfigLoader:
         folders = tuple(dict.fromkeys((self.workspace, self.roots[0])))
         translator = ClaudeRuleTranslator(file, file.parent, folders, self.workspace)
         settings = read_claude_settings(translator, is_personal=True)
+        settings.unused = []  # Its theme and the like are not worth a line at each start.
+        if self.attended:
+            return [settings]
         # They were chosen by a person who watches, and a script must not get looser because of them.
-        return [settings if self.attended else replace(settings.without_loosening(), mode=None)]
+        unused = ["allow rules, with nobody there to answer"] if settings.allow_rules else []
+        return [replace(settings.without_loosening(), mode=None, unused=unused)]
 
     def _as_default_model(self, table: SettingsTable) -> SettingsTable:
-        """For a file that was not written for this folder: its server and settings go only with its own model."""
+        """For a file that was not written for this folder: its server and settings go only with its own provider."""
         if self.base_url and "base_url" in table:
             is_same_server = _server_of(self.base_url) == _server_of(table["base_url"])
             return table if is_same_server else without_model(table) | _only(table, "model")
         wanted = self.model or os.environ.get("TIERLINE_MODEL", "").strip()
         if not wanted or table.get("model", wanted) == wanted:
             return table
+        if provider_of(wanted) == provider_of(table["model"]):
+            return with_model(table, wanted)
         own = self.project_folders[-1]
         has_own_settings = own.file is not None and "model_settings" in own.tables[own.file]
         # Beside a model of another provider it does no harm, and serves a later change of model.
-        is_harmless = self.model and provider_of(wanted) != provider_of(table["model"]) and not has_own_settings
+        is_harmless = self.model and not has_own_settings
         return table if is_harmless else without_model(table)
 
 

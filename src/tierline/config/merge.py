@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from tierline.capabilities.workspace.toolset import SHELL_TOOLS
 from tierline.config.tierline_toml import ProjectConfig, SettingsTable
+from tierline.foundation.models.model import provider_of
 
 MODEL_KEYS = ("model", "base_url", "model_settings", "fallback")
 _JOINED_LISTS = (
@@ -32,6 +33,7 @@ _STRICTEST_FIRST: dict[str, tuple[object, ...]] = {
     "user_skills": (False, True),
     "review_plan": (True, False),
 }
+_FACTS_OF_MODEL = ("price", "window", "base_model")
 _GENERAL_MODEL_SETTINGS = ("retries", "timeout", "temperature", "top_p", "max_tokens", "reasoning", "cache")
 
 
@@ -78,16 +80,23 @@ def without_model(table: SettingsTable) -> SettingsTable:
     return {key: value for key, value in table.items() if key not in MODEL_KEYS}
 
 
+def with_model(table: SettingsTable, model: str) -> SettingsTable:
+    """For another model of the same provider, which is at the same server."""
+    settings = {key: value for key, value in table.get("model_settings", {}).items() if key not in _FACTS_OF_MODEL}
+    return table | {"model": model, "model_settings": settings}
+
+
 def _merge_keys(far: SettingsTable, near: SettingsTable, merge: Callable[[str, Any, Any], Any]) -> SettingsTable:
     return far | {key: merge(key, far[key], value) if key in far else value for key, value in near.items()}
 
 
 def _without_other_model(far: SettingsTable, near: SettingsTable) -> SettingsTable:
-    """A server and settings go with the model that they were given for, and no header goes to another server."""
+    """A server and settings go with the provider that they were given for, and no header goes to another server."""
     if all(near.get(key, far.get(key)) == far.get(key) for key in ("model", "base_url")):
         return far
     if "model" in far:
-        return without_model(far)
+        is_same_server = "base_url" not in near and provider_of(near["model"]) == provider_of(far["model"])
+        return with_model(far, near["model"]) if is_same_server else without_model(far)
     general = {key: value for key, value in far.get("model_settings", {}).items() if key in _GENERAL_MODEL_SETTINGS}
     return {key: value for key, value in far.items() if key != "base_url"} | {"model_settings": general}
 

@@ -5,22 +5,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 
 from tierline.config.folder import ProjectFolder
-from tierline.config.loader import personal_file
 from tierline.core.tools import Tool
 from tierline.governance.policy.policy import STRICTEST_FIRST, Policy
 
 
 @dataclass(frozen=True, kw_only=True)
 class MergedPolicy(Policy):
-    """Rules that were written for every project, or for another program, may well match none of this agent's tools."""
+    """Rules that were written for other folders too, or for another program, may match none of this agent's tools."""
 
-    personal: frozenset[str] = frozenset()  # As they are listed or named. Only likely slips in them are reported.
+    inherited: frozenset[str] = frozenset()  # As they are listed or named. Only likely slips in them are reported.
     imported: frozenset[str] = frozenset()
 
     def lint(self, tools: Sequence[Tool], *, complete: bool) -> list[str]:
-        own = self._with_only(lambda text: text not in self.personal and text not in self.imported)
-        personal = replace(self._with_only(self.personal.__contains__), taint_exempt=())
-        return [*Policy.lint(own, tools, complete=complete), *Policy.lint(personal, tools, complete=False)]
+        own = self._with_only(lambda text: text not in self.inherited and text not in self.imported)
+        inherited = replace(self._with_only(self.inherited.__contains__), taint_exempt=())
+        return [*Policy.lint(own, tools, complete=complete), *Policy.lint(inherited, tools, complete=False)]
 
     def _with_only(self, is_kept: Callable[[str], bool]) -> Policy:
         return replace(
@@ -34,11 +33,11 @@ class MergedPolicy(Policy):
 
 def build_policy(folder: ProjectFolder) -> Policy:
     policy = folder.config.policy.build()
-    table = folder.tables.get(personal_file(), {}).get("policy", {})
-    if not (table or folder.imported_rules):
+    farther = [table["policy"] for file, table in folder.tables.items() if file != folder.file and "policy" in table]
+    if not (farther or folder.imported_rules):
         return policy
-    personal = {text for verdict in STRICTEST_FIRST for text in table.get(verdict, ())}
-    personal |= {str(rule.build()) for rule in table.get("rules", ())}
+    inherited = {text for table in farther for verdict in STRICTEST_FIRST for text in table.get(verdict, ())}
+    inherited |= {str(rule.build()) for table in farther for rule in table.get("rules", ())}
     settings = {field.name: getattr(policy, field.name) for field in fields(policy)}
     imported = set()
     for verdict in STRICTEST_FIRST:
@@ -52,4 +51,4 @@ def build_policy(folder: ProjectFolder) -> Policy:
         rules.append(replace(rule, name=f"{rule!s:.190} ({uses[rule.name]})") if uses[rule.name] > 1 else rule)
         imported.add(str(rules[-1]))
     settings["rules"] = rules
-    return MergedPolicy(**settings, personal=frozenset(personal), imported=frozenset(imported))
+    return MergedPolicy(**settings, inherited=frozenset(inherited), imported=frozenset(imported))

@@ -8,7 +8,9 @@ from click.testing import CliRunner
 from tests.support.installed_command import journal, tierline, using
 from tests.support.project_files import write
 from tierline.channels.cli import cli
+from tierline.coding.always_allow import AlwaysAllowRules
 from tierline.core.errors import UsageError
+from tierline.foundation.system.dirs import claude_config_dir
 from tierline.testing import StrictProvider, call
 
 pytestmark = pytest.mark.slow
@@ -131,3 +133,40 @@ def test_a_cap_in_dollars_comes_from_its_flag():
         done = tierline("run", "Go", "--usd", "0.5", *NAMED, *using(server))
     assert done.returncode != 0
     assert "price" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "flags", "verdict", "rule", "taint"),
+    [
+        ("git status", [], "allow", "it only looks", "unchanged"),
+        ("make", ["--mode", "auto"], "allow", "auto mode", "ask"),
+        ("git commit -m a", ["--mode", "auto"], "ask", "it also gets", "ask"),
+        ("git commit -m a", ["--allow", "shell+git(git commit *)"], "allow", "shell+git(git commit *)", "ask"),
+    ],
+)
+def test_explain_judges_a_command_with_the_access_that_it_would_get(command, flags, verdict, rule, taint):
+    report = explained(f"shell(command={command!r})", *flags)
+    assert (report["verdict"], rule in report["rule"], report["taint"]) == (verdict, True, taint)
+    assert [one["matches"] for one in report["rules"]] == (["yes"] if "--allow" in flags else [])
+
+
+def test_explain_says_where_a_terminal_a_remembered_rule_or_a_hook_makes_a_difference(folder):
+    hooks = {"PreToolUse": [{"matcher": "Write", "hooks": [{"command": "guard"}]}]}
+    write(claude_config_dir() / "settings.json", {"permissions": {"allow": ["Bash(make)"]}, "hooks": hooks})
+    write("tierline.toml", 'model = "anthropic:any"')
+    AlwaysAllowRules(folder).add("shell(touch *)")
+
+    def notes(call):
+        return " ".join(json.loads(policy("explain", call, "--json").stdout)["notes"])
+
+    assert "at a terminal it would be allowed" in notes("shell(command='make')")
+    assert "always allow" in notes("shell(command='touch a')")
+    assert "hook may still deny" in notes("write_file(path='a', content='')")
+    assert notes("shell(command='rm a')") == ""
+
+
+def test_explain_does_not_call_the_read_of_a_protected_file_allowed():
+    assert policy("explain", "read_file(path='.env')", *NAMED).stdout.startswith(
+        'read_file(path=".env") would be refused'
+    )
+    assert "would be asked about" in policy("explain", "write_file(path='a')", *NAMED).stdout

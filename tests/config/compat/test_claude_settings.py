@@ -1,6 +1,7 @@
 """Claude Code's settings: what its rules come to, and what needs trust."""
 
 import json
+import re
 
 import pytest
 
@@ -9,7 +10,7 @@ from tests.support.project_files import write
 from tests.support.project_setup import running, start, trust_as_first_released, verdict, writing
 from tierline.capabilities.knowledge.source_files import scan_folder
 from tierline.coding.inspection import inspect_folder
-from tierline.foundation.system.dirs import claude_config_dir
+from tierline.foundation.system.dirs import claude_config_dir, codex_config_dir, user_config_dir
 from tierline.testing import StrictProvider, call
 
 HOOKS = {"Stop": [{"hooks": [{"type": "command", "command": "sh check.sh"}]}]}
@@ -207,7 +208,8 @@ def test_a_file_as_it_is_really_saved_keeps_its_denials(text):
 @pytest.mark.parametrize(
     ("content", "named"),
     [
-        ('{"permissions": {"deny": ["Bash(rm *)"', "None of its rules hold"),
+        ('{"permissions": {"deny": ["Bash(rm *)"', "Only 1 of its rules"),
+        ({"hooks": dict.fromkeys(["Setup", "SessionEnd"], HOOKS["Stop"])}, "Setup, SessionEnd hooks are not used"),
         ({"permissions": {"deny": ["Read(!a)"]}}, "Read(!a) is not used"),
         ({"permissions": {"ask": ["Agent(model:opus)"]}}, "Agent(model:opus) is not used"),
         ({"permissions": {"deny": ["Bash(rm"]}}, "Bash(rm is not used"),
@@ -233,14 +235,44 @@ def test_harmless_settings_are_named_only_by_inspect():
     assert (warnings, "theme, statusLine" in notes, "Bash(a | b)" in notes) == ([], True, True)
 
 
-def test_other_programs_files_get_one_line_until_the_project_has_its_own(folder):
-    for name in (".cursorrules", "GEMINI.md", "opencode.json"):
-        write(name, "{}")
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"permissions": {"allow": ["Bash"] "deny": ["Bash(rm *)" "Read(a[1])"]}}',
+        '{"permissions": {"deny": ["Read(a[1])", "Bash(rm *)",\n"allow": ["Bash"]}}',
+        '<<<<<<< HEAD\n{"permissions": {"allow": ["Bash"], "deny": ["Bash(rm *)"',
+    ],
+)
+def test_a_broken_file_keeps_the_denials_that_can_be_made_out_and_allows_nothing(text):
+    write(".claude/settings.json", text)
+    setup = start()
+    assert (running(setup, "rm a"), running(setup, "make")) == ("deny", "ask")
+
+
+def test_all_that_a_project_has_and_is_not_used_gets_one_line():
+    write("CLAUDE.md", "Be brief."), write(".cursorrules", "Be brief."), write("opencode.json", "{}")
+    write(".claude/settings.json", {"statusLine": {}, "permissions": {"allow": ["Bash(a | b)", "Edit:*"]}})
+    write(".claude/settings.local.json", "// Nothing yet.")
     start(False, warnings := [])
-    assert warnings == [f"{folder}: Not read: .cursorrules, GEMINI.md, opencode.json. `tierline inspect` says more."]
-    write("AGENTS.md", "Be brief."), write("tierline.toml", "")
+    names = ".cursorrules, opencode.json, .claude/settings.json (some allow rules, statusLine)"
+    assert warnings == [f"Not used: {names}. `tierline inspect` says more."]
+
+
+def test_personal_allow_rules_are_named_where_they_do_not_apply():
+    write(claude_config_dir() / "settings.json", {"permissions": {"allow": ["Bash(make)"]}})
     start(False, warnings := [])
-    assert (warnings, len(inspect_folder(None, named=False).problems)) == ([], 3)
+    assert ["allow rules, with nobody there" in warning for warning in warnings] == [True]
+
+
+def test_the_servers_of_claude_code_and_codex_are_named_until_each_is_named_here(folder):
+    projects = {str(folder): {"mcpServers": {"docs": {}}}, "/other": {"mcpServers": {"other": {}}}}
+    write(claude_config_dir() / ".claude.json", {"mcpServers": {"mail": {}}, "projects": projects})
+    write(codex_config_dir() / "config.toml", "[mcp_servers.notes]\n[mcp_servers.off]\nenabled = false")
+    start(False, warnings := [], attended=True)
+    assert re.findall(r"MCP servers (.*?)\)", *warnings) == ["mail, docs", "notes"]
+    write(user_config_dir() / "tierline.toml", "[mcp]\nmail.enabled = false\ndocs.command = 'a'\nnotes.command = 'a'")
+    start(False, warnings := [], attended=True)
+    assert warnings == []
 
 
 @pytest.mark.slow

@@ -99,12 +99,11 @@ def _handlers(table: object, file: Path, problems: list[FileProblem]) -> Iterato
     if not isinstance(table, dict):
         problems.append(FileProblem(file, None, 'No hook is run, because "hooks" is not an object. Make it one.'))
         return
+    if others := [event for event, groups in table.items() if groups and event not in HOOK_EVENTS]:
+        message = f"Its {', '.join(others):.400} hooks are not used. Hooks run at {', '.join(HOOK_EVENTS)}."
+        problems.append(FileProblem(file, None, message))
     for event, groups in table.items():
-        if not groups:
-            continue
-        if event not in HOOK_EVENTS:
-            message = f"Its {event:.64} hooks are not used. These events are: {', '.join(HOOK_EVENTS)}."
-            problems.append(FileProblem(file, None, message))
+        if not groups or event not in HOOK_EVENTS:
             continue
         for group in groups if isinstance(groups, list) else [None]:
             if isinstance(group, dict) and isinstance(group.get("hooks"), list):

@@ -3,12 +3,14 @@
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tierline.config.compat.claude_hooks import HookConfig, read_hooks
 from tierline.config.compat.claude_rules import ClaudeRuleTranslator, ImportedRule, UntranslatableRuleError
+from tierline.core.policy import Verdict
 from tierline.foundation.files.user_files import FileProblem, UnusableFileError, read_text
 from tierline.governance.policy.policy import STRICTEST_FIRST
 
@@ -35,6 +37,8 @@ _RESTRICTING_KEYS = (
 )
 _CLAUDES_OWN_VARIABLE = re.compile(r"(ANTHROPIC|CLAUDE|OTEL|MCP|DISABLE|VERTEX)_|BASH_(DEFAULT|MAX)_|MAX_\w+_TOKENS$")
 _SECRET_VARIABLE = re.compile(r"(?i)(KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH|HEADERS|PAT)(_|$)(?<!PATH)")
+_STRING = r'"(?:[^"\\\n]|\\.)*+"'
+_RESTRICTING_LIST = re.compile(rf'"(deny|ask)"\s*+:?\s*+\[((?:{_STRING}|[^\]:])*+)', re.IGNORECASE)
 _URL_WITH_PASSWORD = re.compile(r"://[^/\s]*:[^/\s]*@")
 
 
@@ -49,6 +53,7 @@ class ClaudeSettings:
     disables_hooks: bool | None = None
     holds_secrets: bool = False
     problems: list[FileProblem] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)  # What is left out, and gets no warning of its own.
 
     @property
     def allow_rules(self) -> list[ImportedRule]:
@@ -70,8 +75,10 @@ def read_claude_settings(translator: ClaudeRuleTranslator, *, is_personal: bool)
     try:
         reader.read()
     except UnusableFileError as error:
-        problem = replace(error.problem, message=f"None of its rules hold. {error.problem.message}")
-        return ClaudeSettings(translator.file, holds_secrets=True, problems=[problem])
+        rules = reader.legible_restrictions()
+        outcome = f"Only {len(rules)} of its rules, which ask or deny, can be made out" if rules else "None of it holds"
+        problem = replace(error.problem, message=f"{outcome}. {error.problem.message}")
+        return ClaudeSettings(translator.file, rules, holds_secrets=True, problems=[problem])
     return reader.settings
 
 
@@ -97,6 +104,18 @@ class _ClaudeSettingsReader:
         self._name_unused(restricting, minor=False)
         self._name_unused([key for key in unused if key not in restricting], minor=True)
 
+    def legible_restrictions(self) -> list[ImportedRule]:
+        """Of a file that is not valid JSON, so that a missing comma does not lift every denial."""
+        rules = []
+        for found in _RESTRICTING_LIST.finditer(self._text):
+            verdict: Verdict = "deny" if found[1].lower() == "deny" else "ask"
+            for text in re.findall(_STRING, found[2]):
+                with suppress(ValueError, UntranslatableRuleError):
+                    rules.append(self._translator.translate(verdict, json.loads(text).replace("\0", "")))
+                if len(rules) == MAX_ITEMS:
+                    return rules
+        return rules
+
     def _parse(self) -> dict[str, Any]:
         try:
             try:
@@ -106,7 +125,8 @@ class _ClaudeSettingsReader:
                     raise
                 import json5
 
-                top = json5.loads(self._text, object_pairs_hook=_join_repeated_keys) if self._text.strip() else {}
+                is_empty = not re.sub(r"(?m)^[ \t]*//.*", "", self._text).strip()
+                top = {} if is_empty else json5.loads(self._text, object_pairs_hook=_join_repeated_keys)
         except RecursionError:
             raise UnusableFileError(self._file, None, "Its values are nested too deeply. Flatten them.") from None
         except ValueError as error:
@@ -126,6 +146,7 @@ class _ClaudeSettingsReader:
                 except UntranslatableRuleError as error:
                     message = f"The {verdict} rule {text:.200} is not used, as {error}."
                     self._note(text, message, minor=verdict == "allow")
+                    self.settings.unused += ["some allow rules"] if verdict == "allow" else []
         for name in self._texts(known, "additionaldirectories"):
             self.settings.add_dirs.append(os.path.normpath(self._translator.folders[0] / os.path.expanduser(name)))
         if written := self._value(known, "defaultmode", str):
@@ -134,6 +155,7 @@ class _ClaudeSettingsReader:
             if not mode or written.strip().lower() in ("dontask", "bypasspermissions"):
                 outcome = f"is taken as the mode {mode}" if mode else "is not used"
                 self._note(written, f"The defaultMode {written:.40} {outcome}.", minor=True)
+                self.settings.unused += [] if mode else ["defaultMode"]
         unused = [key for key in table if key.lower() not in _USED_PERMISSION_KEYS]
         lists = [key for key in unused if table[key] and isinstance(table[key], list)]  # Such as a misspelt deny.
         self._name_unused(lists, minor=False)
@@ -180,6 +202,8 @@ class _ClaudeSettingsReader:
         return kind()
 
     def _name_unused(self, keys: list[str], *, minor: bool) -> None:
+        if minor:
+            self.settings.unused += keys
         if keys:
             self._note(keys[0], f"These settings are not used: {', '.join(keys):.400}.", minor=minor)
 

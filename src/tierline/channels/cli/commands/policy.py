@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import click
 
@@ -13,20 +13,27 @@ from tierline.capabilities.mcp import MCP
 from tierline.capabilities.skills import Skills
 from tierline.channels.cli.options import CommandFlags, config_option, json_option, permission_options, role_option
 from tierline.channels.common.screen import ConsoleScreen, format_call
-from tierline.coding.agent_setup import AgentSetup
+from tierline.coding.agent_setup import AgentSetup, ToolListingContext
 from tierline.coding.project import CodingProject
+from tierline.coding.sandbox_access_plugin import SandboxAccessPlugin
 from tierline.coding.subagents import build_subagent
+from tierline.config.compat.claude_tool_calls import to_claude_calls
 from tierline.config.loader import ConfigLoader
+from tierline.core.context import Context
 from tierline.core.errors import ToolError, UsageError
 from tierline.core.json_values import checked_name, checked_roles
-from tierline.core.policy import CallPrincipal, PolicyProtocol
+from tierline.core.messages import ToolCall
+from tierline.core.policy import CallPrincipal, PolicyDecision, PolicyProtocol
 from tierline.core.tools import Tool, disambiguate_names
 from tierline.foundation.models.model import provider_of
 from tierline.foundation.stores import open_store
+from tierline.governance.policy.access_rules import parse_access_rule, plain_commands
 from tierline.governance.policy.arguments import parse_call
+from tierline.governance.policy.coding_policy import CodingAgentPolicy, requested_access
 from tierline.governance.policy.lint import did_you_mean
 from tierline.governance.policy.policy import Policy, strictest_decision
 from tierline.governance.policy.rule import Rule, name_matches, placeholder_tool
+from tierline.governance.policy.shell_rules import SHELL_TOOL
 from tierline.governance.policy.three_valued import UndecidableMatch
 from tierline.governance.taint.containment import taint_approval_reason
 from tierline.governance.taint.provenance import ProvenanceIndex
@@ -63,23 +70,36 @@ def explain(call: str, chain: tuple[str, ...], roles: tuple[str, ...], **given: 
     subagents = [checked_name(subagent, "An agent") for subagent in chain]
     caller = CallPrincipal((agent.setup.agent.name, *subagents), checked_roles(roles))
     tool = agent.find(name, arguments)
+    is_refused = False
     try:
         arguments = tool.bind(arguments).arguments if tool in agent.tools else arguments
     except ToolError as error:
+        # To leave out an argument that no rule reads is only a short way to ask.
+        is_refused = arguments.keys() >= set(tool.spec.parameters.get("required", ()))
         agent.notes.append(f"As written, the call would be refused before policy saw it. {error}")
-    decision = strictest_decision(agent.policies, tool, arguments, caller)
+        decision = strictest_decision(agent.policies, tool, arguments, caller)
+    else:
+        written = arguments
+        arguments, decision = agent.decide(agent.setup, tool, written, caller)
+        if agent.setup.builder:
+            agent.notes += agent.other_outcomes(tool, written, caller)
+    is_untouched_by_taint = decision.verdict == "deny" or decision.only_reads
     report = {
         "call": format_call(tool.name, arguments),
         "verdict": decision.verdict,
         "rule": decision.rule,
+        "refused": is_refused,
         "expires": decision.expires if decision.verdict == "ask" else None,
         "approvers": decision.approvers if decision.verdict == "ask" else (),
         "mode": agent.setup.permissions.mode,
         "effect": tool.effect,
         "labels": sorted(tool.labels),
         "defaults": tool.defaults(arguments),
-        "rules": [_rule_report(rule, tool, arguments, caller) for rule in agent.rules if rule.covers(tool)],
-        "taint": "unchanged" if decision.verdict == "deny" else _taint_effect(agent.policies, tool, arguments),
+        "rules": [
+            *(_rule_report(rule, tool, arguments, caller) for rule in agent.rules if rule.covers(tool)),
+            *(_access_rule_report(rule, arguments) for rule in agent.access_rules if tool.name == SHELL_TOOL),
+        ],
+        "taint": "unchanged" if is_untouched_by_taint else _taint_effect(agent.policies, tool, arguments),
         "notes": agent.notes,
     }
     if flags.as_json:
@@ -106,7 +126,9 @@ def check(**given: Any) -> int:
         screen.row(problem)
     if not agent.complete:
         screen.line(f"{_HIDDEN_TOOLS_NOTE}, so only likely slips are reported.")
-    screen.line(f"Rules: {len(agent.rules)}. Tools: {len(agent.tools)}. Problems: {len(problems)}.")
+    screen.line(
+        f"Rules: {len(agent.rules) + len(agent.access_rules)}. Tools: {len(agent.tools)}. Problems: {len(problems)}."
+    )
     return int(bool(problems))
 
 
@@ -114,6 +136,7 @@ def check(**given: Any) -> int:
 class _AgentPolicyView:
     """The tools that an agent has, and the policies that bind it."""
 
+    project: CodingProject
     setup: AgentSetup
     tools: list[Tool]
     policies: list[PolicyProtocol]
@@ -122,7 +145,8 @@ class _AgentPolicyView:
     @classmethod
     def of(cls, flags: CommandFlags, screen: ConsoleScreen, chain: tuple[str, ...]) -> "_AgentPolicyView":
         with redirect_stdout(sys.stderr):
-            setup = _without_api_key(flags.project(screen)).start(open_store(":memory:"), {})
+            project = _without_api_key(flags.project(screen))
+            setup = project.start(open_store(":memory:"), {})
             spec = setup.agent
             policies = list[PolicyProtocol]([setup.permissions])
             notes = []
@@ -133,12 +157,50 @@ class _AgentPolicyView:
                     policies += filter(None, [spec.policy])
                 else:
                     notes.append(f"If {name} has a policy of its own, that may be stricter.")
-            return cls(setup, block_on(_list_tools(replace(setup, agent=spec), setup)), policies, notes)
+            return cls(project, setup, block_on(_list_tools(replace(setup, agent=spec), setup)), policies, notes)
 
     @property
     def rules(self) -> list[Rule]:
         own = [self.setup.permissions.policy, *(each for each in self.policies if isinstance(each, Policy))]
         return [rule for each in own for rule in (*each.listed, *each.rules)]
+
+    @property
+    def access_rules(self) -> list[str]:
+        permissions = self.setup.permissions
+        return permissions.access_rules if isinstance(permissions, CodingAgentPolicy) else []
+
+    def decide(
+        self, setup: AgentSetup, tool: Tool, arguments: dict[str, Any], caller: CallPrincipal
+    ) -> tuple[dict[str, Any], PolicyDecision]:
+        """The arguments, with the access that a command would be given, and the decision on them."""
+        context = cast(Context, ToolListingContext(setup.project.warn))
+        for plugin in setup.agent.plugins:
+            if isinstance(plugin, SandboxAccessPlugin):
+                prepared = block_on(plugin.prepare_call(context, ToolCall(tool.name, arguments)))
+                arguments = prepared.arguments if prepared else arguments
+        return arguments, strictest_decision([setup.permissions, *self.policies[1:]], tool, arguments, caller)
+
+    def other_outcomes(self, tool: Tool, written: dict[str, Any], caller: CallPrincipal) -> Iterator[str]:
+        """The decision is that of `tierline run`, by policy alone. These say where the coding agent may differ."""
+        arguments, decision = self.decide(self.setup, tool, written, caller)
+        if decision.verdict == "deny":
+            return
+        is_open = decision.verdict == "ask" and not decision.by_rule and "unconfined" not in tool.labels
+        if is_open and self.setup.automatic.rules_cover(tool.name, arguments, tool.labels):
+            yield "You have said to always allow this, so you are not asked. `tierline allowed` lists such rules."
+        project = replace(self.project, attended=True, consent=lambda *_: False, warn=lambda _: None)
+        with redirect_stdout(sys.stderr):
+            attended = project.start(open_store(":memory:"), {})
+        given, other = self.decide(attended, tool, written, caller)
+        if other.verdict != decision.verdict or requested_access(tool, given) != requested_access(tool, arguments):
+            outcome = _OUTCOMES[other.verdict][0]
+            yield f"That is for `tierline run`. In a session at a terminal it would be {outcome}: {_reason(other.rule)}."
+        assert attended.builder
+        root = attended.builder.root
+        for hook in (hook for hook in attended.builder.folder.hooks if hook.event == "PreToolUse"):
+            calls = to_claude_calls(ToolCall(tool.name, arguments), root)
+            if any(call.is_for(hook, hook.project_folder(root)) for call in calls):
+                yield f"A hook may still deny it: {hook.summary:.200}"
 
     @property
     def complete(self) -> bool:
@@ -201,6 +263,13 @@ def _rule_report(rule: Rule, tool: Tool, arguments: dict[str, Any], caller: Call
     return {"rule": str(rule), "verdict": rule.verdict, "matches": state, "why": why}
 
 
+def _access_rule_report(text: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    rule = parse_access_rule(text)
+    command = rule.command if rule else None
+    matches = not command or any(map(command.allows, plain_commands(arguments)))
+    return {"rule": f"allow {text}", "verdict": "allow", "matches": "yes" if matches else "no", "why": None}
+
+
 def _taint_effect(policies: list[PolicyProtocol], tool: Tool, arguments: dict[str, Any]) -> str:
     """With no evidence, the quiet mode doubts every target."""
     if taint_approval_reason(policies, tool, arguments, "a stranger", ProvenanceIndex()) is None:
@@ -208,15 +277,19 @@ def _taint_effect(policies: list[PolicyProtocol], tool: Tool, arguments: dict[st
     return "quiet" if policies[0].containment(tool) == "quiet" else "ask"
 
 
-def _print_explanation(screen: ConsoleScreen, report: dict[str, Any]) -> None:
-    outcome, colour = _OUTCOMES[report["verdict"]]
+def _reason(rule: str) -> str:
     reasons = {
         "default": "no rule matches",
         **{f"{each} writes": f"no rule matches, it changes things, and writes is {each}" for each in _OUTCOMES},
     }
+    return reasons.get(rule, rule)
+
+
+def _print_explanation(screen: ConsoleScreen, report: dict[str, Any]) -> None:
+    outcome, colour = ("refused", "red") if report["refused"] else _OUTCOMES[report["verdict"]]
     screen.row(f"{report['call']} would be ", (outcome, f"bold {colour}"), ".")
     facts = {
-        "Because": reasons.get(report["rule"], report["rule"]),
+        "Because": "the tool itself does not take it" if report["refused"] else _reason(report["rule"]),
         "Approver": " and ".join(report["approvers"]),
         "Expires": report["expires"] and f"after {report['expires']:g} seconds",
         "Tool": ", ".join([report["effect"], *report["labels"]]),
