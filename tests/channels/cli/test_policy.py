@@ -159,7 +159,7 @@ def test_explain_says_where_a_terminal_a_remembered_rule_or_a_hook_makes_a_diffe
     def notes(call):
         return " ".join(json.loads(policy("explain", call, "--json").stdout)["notes"])
 
-    assert "at a terminal it would be allowed" in notes("shell(command='make')")
+    assert "At a terminal it would be allowed" in notes("shell(command='make')")
     assert "always allow" in notes("shell(command='touch a')")
     assert "hook may still deny" in notes("write_file(path='a', content='')")
     assert notes("shell(command='rm a')") == ""

@@ -77,7 +77,7 @@ def find_unused_personal_files(folder: ProjectFolder) -> list[FileProblem]:
 def describe_unused(folder: ProjectFolder, *, attended: bool) -> str | None:
     """One line for the start of a run."""
     roots = [*folder.other_roots, folder.root]
-    parts = {problem.file: "" for problem in find_unused_files(roots)}
+    parts = dict.fromkeys((problem.file for problem in find_unused_files(roots)), "")
     parts |= {one.file: ", ".join(dict.fromkeys(one.unused)) for one in folder.claude_settings if one.unused}
     if attended:
         parts |= {file: f"MCP servers {', '.join(names)}" for file, names in _missing_servers(folder).items()}
@@ -100,7 +100,7 @@ def _missing_servers(folder: ProjectFolder) -> dict[Path, list[str]]:
     with suppress(*unreadable):
         top = json.loads(read_text(claude, MAX_CLAUDE_STATE_BYTES))
         projects = [top.get("projects", {}).get(str(root), {}) for root in (*folder.other_roots, folder.root)]
-        found[claude] = [name for table in (top, *projects) for name in table.get("mcpServers", {}).keys()]
+        found[claude] = [name for table in (top, *projects) for name, _ in table.get("mcpServers", {}).items()]
     with suppress(*unreadable):
         tables = parse_toml(read_text(codex)).get("mcp_servers", {})
         found[codex] = [name for name, table in tables.items() if table.get("enabled", True)]

@@ -194,7 +194,7 @@ class _AgentPolicyView:
         given, other = self.decide(attended, tool, written, caller)
         if other.verdict != decision.verdict or requested_access(tool, given) != requested_access(tool, arguments):
             outcome = _OUTCOMES[other.verdict][0]
-            yield f"That is for `tierline run`. In a session at a terminal it would be {outcome}: {_reason(other.rule)}."
+            yield f"That is for `tierline run`. At a terminal it would be {outcome}: {_reason(other.rule)}."
         assert attended.builder
         root = attended.builder.root
         for hook in (hook for hook in attended.builder.folder.hooks if hook.event == "PreToolUse"):
