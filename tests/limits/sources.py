@@ -360,7 +360,7 @@ SOURCES = {
     "Configuration: A settings file of Claude Code": [
         "config.compat.claude_settings: MAX_BYTES, MAX_BYTES_WITH_COMMENTS"
     ],
-    "Configuration: `~/.claude.json`": ["config.compat.unused_files: MAX_CLAUDE_STATE_BYTES"],
+    "Configuration: `~/.claude.json`": ["config.unused_files: MAX_CLAUDE_STATE_BYTES"],
     "Configuration: Rules or folders in one list of that file": ["config.compat.claude_settings: MAX_ITEMS"],
     "Policy: Rules": ["governance.policy.policy: MAX_RULES"],
     "Policy: A condition": ["governance.policy.conditions: MAX_LENGTH, MAX_DEPTH"],

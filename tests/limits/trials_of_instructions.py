@@ -112,8 +112,8 @@ def hooks(count):
 
 SETTINGS = "Configuration: A settings"
 RULES = "Configuration: Rules or"
-trial("settings file", SETTINGS, 0, "None of its rules", lambda n: settings("{}", n), times=10**4)
-trial("settings with comments", SETTINGS, 1, "None of its rules", lambda n: settings("// A.\n{}", n), times=4)
+trial("settings file", SETTINGS, 0, "None of it holds", lambda n: settings("{}", n), times=10**4)
+trial("settings with comments", SETTINGS, 1, "None of it holds", lambda n: settings("// A.\n{}", n), times=4)
 costly("settings nested", SETTINGS, 0, lambda n: settings(filled(n, "[")))
 costly("settings comments and values", SETTINGS, 1, lambda n: settings(filled(n, "1,", "{a:[", "]}")))
 costly(

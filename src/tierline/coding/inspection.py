@@ -18,13 +18,13 @@ from tierline.coding.agent_builder import (
     workspace_tools,
 )
 from tierline.config import trust
-from tierline.config.compat.unused_files import find_unused_files, find_unused_personal_files
 from tierline.config.custom_commands import CustomCommand, find_custom_commands
 from tierline.config.folder import ProjectFolder
 from tierline.config.instructions import InstructionReader
 from tierline.config.loader import ConfigLoader
 from tierline.config.merged_policy import build_policy
 from tierline.config.tierline_toml import ProjectConfig
+from tierline.config.unused_files import find_unused_files, find_unused_personal_files
 from tierline.core.errors import UsageError
 from tierline.foundation.files.user_files import FileProblem, UnusableFileError
 from tierline.foundation.models.providers.catalogue import ProviderCatalogue

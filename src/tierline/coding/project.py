@@ -17,13 +17,13 @@ from tierline.coding.permissions import build_permissions
 from tierline.coding.project_options import ProjectOptions
 from tierline.coding.released_agent import Version1AgentBuilder
 from tierline.config import trust
-from tierline.config.compat.unused_files import describe_unused
 from tierline.config.folder import ProjectFolder
 from tierline.config.imports import load_object
 from tierline.config.loader import ConfigLoader, personal_file
 from tierline.config.mcp_servers import EDITOR_SOURCE, MCPServerConfig
 from tierline.config.merged_policy import build_policy
 from tierline.config.tierline_toml import CONFIG_FILE_NAME, ProjectConfig
+from tierline.config.unused_files import describe_unused
 from tierline.core.errors import UsageError
 from tierline.core.store import Store
 from tierline.foundation.files.user_files import is_folder

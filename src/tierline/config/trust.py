@@ -15,6 +15,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from tierline.config.compat.claude_hooks import HookConfig
 from tierline.config.folder import COMMAND_FOLDER, ProjectFolder
 from tierline.config.merge import values_left
 from tierline.config.repository import has_same_settings, in_main_checkout
@@ -146,9 +147,9 @@ def claude_settings_needing_trust(folder: ProjectFolder) -> list[str]:
             f"defaultMode ({file.mode})": file.mode in PERMISSIVE_SETTINGS,
             f"env ({', '.join(file.env)})": file.env,
             "disableAllHooks (also your own)": file.disables_hooks,
-            **{f"hook ({hook.summary})": True for hook in file.hooks},
         }
-        found += [f".claude/{file.file.name}: {setting}" for setting, value in settings.items() if value]
+        shown = [*(setting for setting, value in settings.items() if value), *map(_describe_hook, file.hooks)]
+        found += [f".claude/{file.file.name}: {setting}" for setting in shown]
     return found
 
 
@@ -211,6 +212,13 @@ def _reaches_outside(folder: ProjectFolder) -> bool:
         return False
     remote = bool(table.store) or table.embedder not in ("local", True, False)
     return remote or not folder.knowledge.is_relative_to(folder.root.resolve())
+
+
+def _describe_hook(hook: HookConfig) -> str:
+    """A script is not shown, as one in a file is not. A part of it could mislead."""
+    lines = hook.command_line.strip().count("\n") + 1
+    shown = hook if lines == 1 else dataclasses.replace(hook, command=f"a script of {lines} lines", args=None)
+    return f"hook ({shown.summary})"
 
 
 def _join_names(names: list[str]) -> str:

@@ -258,6 +258,13 @@ def test_all_that_a_project_has_and_is_not_used_gets_one_line():
     assert warnings == [f"Not used: {names}. `tierline inspect` says more."]
 
 
+def test_the_question_of_trust_counts_the_lines_of_a_script_and_inspect_shows_them():
+    write(".claude/settings.json", {"hooks": {"Stop": [{"hooks": [{"command": "# Format.\nmake format"}]}]}})
+    start(False, questions=(questions := []))
+    assert questions[0][1] == [".claude/settings.json: hook (Stop runs a script of 2 lines)"]
+    assert "make format" in inspect_folder(None, named=False).folder.hooks[0].summary
+
+
 def test_personal_allow_rules_are_named_where_they_do_not_apply():
     write(claude_config_dir() / "settings.json", {"permissions": {"allow": ["Bash(make)"]}})
     start(False, warnings := [])

@@ -47,7 +47,7 @@ class HookConfig:
 
     @property
     def summary(self) -> str:
-        """All of it, since the user decides by this whether to trust it, and on one line."""
+        """All of it, on one line."""
         on = f" on {self.matcher}" if self.matcher else ""
         return re.sub(r"\n[ \t]*", r" \\n ", f"{self.event}{on} runs {self.command_line}".strip())
 

@@ -65,7 +65,7 @@ def find_unused_personal_files(folder: ProjectFolder) -> list[FileProblem]:
         codex_config_dir() / "rules",
         *(user_config_dir().parent / "opencode" / name for name in ("opencode.json", "opencode.jsonc")),
     ]
-    messages = {file: f"It is not read. Put any rules that it has in {own}." for file in filter(os.path.lexists, files)}
+    messages = dict.fromkeys(filter(os.path.lexists, files), f"It is not read. Put any rules that it has in {own}.")
     for file, names in _missing_servers(folder).items():
         messages[file] = (
             f"It is not read, so these MCP servers are missing: {', '.join(names):.400}. "
