@@ -234,10 +234,10 @@ async def test_git_never_records_or_loses_a_hidden_file(repo):
         "git checkout -q HEAD~ && git checkout -q main",
     ):
         assert await sh(workspace, command, "git") == OK
-    for command in ("git add -f b.key", "git update-index --no-skip-worktree tierline.toml; git commit -am Empty"):
+    for command in ("git add -f b.key", "git read-tree HEAD; git commit -am Empty"):
         assert not (await sh(workspace, command, "git")).endswith(OK)
 
-    assert first.endswith(f"hidden files: .env, a/.env.\n{OK}")
+    assert first.endswith(f'hidden files: .env, a/.env. To commit those takes "all" in access.\n{OK}')
     assert git(repo, "diff", "--name-only", "HEAD~2", "HEAD") == "top"
     assert git(repo, "status", "--porcelain").split() == ["M", "a/.env", "??", ".env"]
     assert {name: (repo / name).read_text() for name in files} == files
@@ -279,11 +279,22 @@ async def test_a_rebase_goes_on_after_a_conflict_beside_a_changed_hidden_file(re
     assert (git(repo, "show", "HEAD:top", "HEAD:.env"), (repo / ".env").read_text()) == ("4\nold", "a new key\n")
 
 
-async def test_marks_that_a_crash_left_in_the_index_are_cleared_and_the_users_own_stay(repo):
-    git(repo, "update-index", "--skip-worktree", "top", "part/file")
-    fill(repo, {".git/tierline-skipped": "top\0"})
-    await sh(CodingWorkspace(repo), "true")
-    assert git(repo, "ls-files", "-t") == "S part/file\nH top"
+@pytest.mark.parametrize("version", ["2", "4"])
+async def test_the_users_git_sees_their_changes_at_every_moment_of_a_command(repo, version):
+    """So it does after a crash, too."""
+    commit(repo, {"a/.env": "old\n", "tierline.toml": "# old\n", "rules/a": "old\n", ".mcp.json": "{}"})
+    git(repo, "update-index", "--index-version", version, "--skip-worktree", "top")
+    fill(repo, {"a/.env": "new\n"})
+    workspace = CodingWorkspace(repo, protect=["tierline.toml", ".mcp.json"], read_only=["rules"])
+    await use(workspace, "shell", command="head -1", background=True, access=["git"])
+    fill(repo, {"tierline.toml": "# new\n", "rules/a": "new\n"})
+
+    meanwhile = git(repo, "--no-optional-locks", "status", "--porcelain").split()
+    await workspace.shell.stop("session", 1)
+
+    assert meanwhile == ["M", "a/.env", "M", "rules/a", "M", "tierline.toml"]
+    assert git(repo, "status", "--porcelain").split() == meanwhile
+    assert [line for line in git(repo, "ls-files", "-v").splitlines() if line[0] != "H"] == ["S top"]
 
 
 async def test_long_output_is_kept_for_a_model_and_cut_for_a_program(root):

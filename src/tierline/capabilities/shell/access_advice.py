@@ -28,36 +28,32 @@ _NO_KEYS = re.compile(
 _GUARDED_FILE = re.compile(
     r"(?:unable to unlink|cannot (?:remove|move)|renaming ).*"
     r"(?:Device or resource busy|Invalid cross-device link)|unable to unlink old.*Read-only|unable to index file"
+    r"|git would change files that the sandbox guards"
 )
 _GIT_SETTINGS = re.compile(r"could not (?:write|commit) config.*Device or resource busy")
-_GIT_REFUSAL = re.compile(r"would be overwritten|outside of your sparse-checkout")
 _READ_ONLY = re.compile(r"Read-only file system|\bEROFS\b|isn't writable", re.IGNORECASE)
 _ABSOLUTE_PATH = re.compile(r"(?<![\w./])(?:/|\.\./)[^\s'\"`:,‘’]+")  # noqa: RUF001 (coreutils quotes with these)
 
 
-def advise_access(
-    root: Path, command: str, held: SandboxAccess, output: str, exit_code: int | None, kept_from_git: set[str]
-) -> str:
+def advise_access(root: Path, command: str, held: SandboxAccess, output: str, exit_code: int | None) -> str:
     """One sentence for the model, or nothing."""
     output = output[-_SEARCHED:]
     # A pipe or a list hides the status of its earlier commands, and git goes on after a file that it cannot write.
     may_have_failed = exit_code != 0 or held.git or re.search(r"[|;\n]", command)
     if not may_have_failed or (not held and is_read_only_call({"command": command})):
         return ""
-    if not (found := _missing_access(root, held, output, kept_from_git)):
+    if not (found := _missing_access(root, held, output)):
         return ""
     cause, item = found
     return f'{cause}: if the task needs this, run it again with "{item}" in access.'
 
 
-def _missing_access(root: Path, held: SandboxAccess, output: str, kept_from_git: set[str]) -> tuple[str, str] | None:
+def _missing_access(root: Path, held: SandboxAccess, output: str) -> tuple[str, str] | None:
     if held.git and _SIGNING.search(output):
         return "Commits here must be signed, and the sandbox has no keys", "all"
     if held.git and _GIT_SETTINGS.search(output):
         return "Git can write only harmless settings, and only on a line that has nothing but git on it", "all"
-    is_git_refusal = held.git and _GIT_REFUSAL.search(output)
-    names_kept_file = is_git_refusal and not kept_from_git.isdisjoint(map(str.strip, output.splitlines()))
-    if names_kept_file or _GUARDED_FILE.search(output):
+    if _GUARDED_FILE.search(output):
         return "The sandbox guards a file that this uses", "all"
     if line := next(filter(_READ_ONLY.search, output.splitlines()), None):
         return "The sandbox blocked a write", _access_to_write(root, held, line[:1000])

@@ -15,7 +15,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from tierline.capabilities.shell.confinement import CommandConfiner
+from tierline.capabilities.shell.confiner import CommandConfiner
 from tierline.capabilities.shell.process import ShellProcess
 from tierline.core.errors import ToolError
 from tierline.foundation.sandboxes.environment import inherited_environment

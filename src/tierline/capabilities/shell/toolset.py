@@ -16,7 +16,7 @@ from typing import Any, Literal, cast, get_args
 
 from tierline.capabilities.function_tools import tool
 from tierline.capabilities.shell.access_advice import advise_access
-from tierline.capabilities.shell.confinement import CommandConfiner
+from tierline.capabilities.shell.confiner import CommandConfiner
 from tierline.capabilities.shell.granted_folders import absolute_folder, check_folder
 from tierline.capabilities.shell.path_guard import GuardedPaths
 from tierline.capabilities.shell.process import ShellProcess
@@ -315,7 +315,7 @@ class ShellTools:
         advice = ""
         if self._is_for_model(ctx) and self.confined and not started.access.everything:
             held = started.access | SandboxAccess(network=self.network)
-            advice = advise_access(self._root, started.line, held, output, exit_code, self._confiner.kept_from_git)
+            advice = advise_access(self._root, started.line, held, output, exit_code)
         return "\n".join(filter(None, [output, note, *news, advice, f"[{status or status_text(exit_code)}]"]))
 
     def _is_for_model(self, ctx: Context) -> bool:

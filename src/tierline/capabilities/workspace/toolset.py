@@ -12,7 +12,7 @@ from typing import Any
 
 from tierline.capabilities.function_tools import tool
 from tierline.capabilities.shell import SandboxKind, ShellTools
-from tierline.capabilities.shell.git_guard import configured_paths
+from tierline.capabilities.shell.git.repository_guard import configured_paths
 from tierline.capabilities.workspace.access.boundary import FileAccess, WorkspaceBoundary, fold_path
 from tierline.capabilities.workspace.access.guarded_paths import GuardedPathFinder
 from tierline.capabilities.workspace.edit import patches

@@ -42,7 +42,7 @@ def _mount_arguments(spec: SandboxSpec) -> Iterator[str]:
     read_only = []
     for path, access in rules:
         if path in spec.substitutes:
-            if path.is_file() and _is_visible(spec, path.parent):
+            if path.exists() and _is_visible(spec, path.parent):
                 yield from ("--ro-bind", str(spec.substitutes[path]), str(path))
         elif access != "none":
             yield from ("--bind-try" if access == "write" else "--ro-bind-try", str(path), str(path))

@@ -1,4 +1,4 @@
-"""Reads and marks a repository's index.
+"""Reads a repository's index, and marks copies of it.
 
 Git is given an empty repository of ours and none of the real one's settings, so nothing can make it run a program.
 """
@@ -21,6 +21,7 @@ class IndexEntry(NamedTuple):
     mode: str
     object_id: str
     is_skipped: bool  # Whether git leaves its file in the working tree alone.
+    is_in_conflict: bool
 
 
 @dataclass(frozen=True)
@@ -33,16 +34,25 @@ class GitIndex:
     def file(self) -> Path:
         return self.git_dir / "index"
 
+    @property
+    def algorithm(self) -> str:
+        """That of the repository's hashes."""
+        config = find_common_dir(self.git_dir) / "config"
+        with suppress(OSError):
+            if config.is_file() and re.search(rb"(?i)objectformat\s*=\s*sha256", config.read_bytes()):
+                return "sha256"
+        return "sha1"
+
     def gitlinks(self) -> list[Path]:
         """The folders that git takes for submodules, and so runs in."""
         return [self.top / name for name in re.findall(r"\0. 160000 \w+ \d\t([^\0]+)", self._listing())]
 
     def entries(self, names: Iterable[str]) -> list[IndexEntry]:
-        """Those of these files, and of the files in these folders, that have no conflict."""
+        """Those of these files, and of the files in these folders. A file in conflict has several."""
         if not (wanted := "|".join(map(re.escape, names))):
             return []
-        found = re.findall(rf"\0(.) (\d+) (\w+) 0\t((?:{wanted})(?:/[^\0]*)?)(?=\0)", self._listing())
-        return [IndexEntry(name, mode, object_id, tag == "S") for tag, mode, object_id, name in found]
+        found = re.findall(rf"\0(.) (\d+) (\w+) (\d)\t((?:{wanted})(?:/[^\0]*)?)(?=\0)", self._listing())
+        return [IndexEntry(name, mode, id, tag == "S", stage != "0") for tag, mode, id, stage, name in found]
 
     def untracked(self, names: list[str]) -> list[str]:
         """Those files that `git add` would add."""
@@ -50,16 +60,10 @@ class GitIndex:
         listed = self._run(self.file, "-c", excludes, "ls-files", "-z", "--others", "--exclude-standard", "--", *names)
         return names if listed is None else listed.split("\0")[:-1]
 
-    def mark_skipped(self, names: Iterable[str], *, skipped: bool, file: Path | None = None) -> bool:
-        """Set or clear their skip-worktree bits, in the index or in a copy of it. Returns whether that worked."""
-        option = "--skip-worktree" if skipped else "--no-skip-worktree"
+    def mark_skipped(self, names: Iterable[str], copy: Path) -> bool:
+        """Set their skip-worktree bits in a copy of the index. Returns whether that worked."""
         text = "".join(f"{name}\0" for name in names)
-        return self._run(file or self.file, "update-index", option, "-z", "--stdin", text=text) is not None
-
-    def forget_file_status(self, entries: Iterable[IndexEntry]) -> None:
-        """Until git looks into their files again, it takes them for changed."""
-        text = "".join(f"{entry.mode} {entry.object_id}\t{entry.name}\0" for entry in entries)
-        self._run(self.file, "update-index", "-z", "--index-info", text=text)
+        return self._run(copy, "update-index", "--skip-worktree", "-z", "--stdin", text=text) is not None
 
     def _listing(self) -> str:
         with suppress(OSError):
@@ -75,7 +79,7 @@ class GitIndex:
             (empty / "refs").mkdir()
             (empty / "objects").symlink_to(common_dir / "objects")  # A sparse index names trees.
             (empty / "HEAD").write_bytes(b"ref: refs/heads/main\n")
-            if _uses_sha256(common_dir / "config"):
+            if self.algorithm == "sha256":
                 (empty / "config").write_bytes(b"[core]\nrepositoryformatversion=1\n[extensions]\nobjectformat=sha256")
             for shared in self.git_dir.glob("sharedindex.*"):
                 (empty / shared.name).symlink_to(shared)
@@ -92,9 +96,3 @@ class GitIndex:
 @functools.lru_cache(maxsize=128)
 def _cached_listing(index: GitIndex, stamp: tuple[int, int, int]) -> str:
     return "\0" + (index._run(index.file, "ls-files", "-z", "--stage", "-t") or "")
-
-
-def _uses_sha256(config: Path) -> bool:
-    with suppress(OSError):
-        return config.is_file() and bool(re.search(rb"(?i)objectformat\s*=\s*sha256", config.read_bytes()))
-    return False

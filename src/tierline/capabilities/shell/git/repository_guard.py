@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tierline.capabilities.shell.git_commands import HARMLESS_SETTING
+from tierline.capabilities.shell.git.command_lines import HARMLESS_SETTING
 from tierline.capabilities.shell.path_guard import ShellPathGuard, active_hooks, blocked_name
 from tierline.foundation.system.git import file_settings, find_common_dir, repository_settings, run_git
 from tierline.foundation.system.paths import is_within, real_path
@@ -50,7 +50,9 @@ def configured_paths(root: Path, top: Path, git_dir: Path) -> tuple[list[Path], 
             files += [hook for hook in folder.iterdir() if hook.is_symlink()]
     # If the hooks lie at the top of the workspace, the rest of it must stay writable.
     wide = [folder for folder in folders if root.is_relative_to(real_path(folder))]
-    files += [folder / name for folder in wide for name in _HOOK_NAMES]
+    # Husky's hooks, in .husky/_, only start the files of their names in the folder above.
+    delegated = [folder.parent for folder in folders if folder.name == "_"]
+    files += [folder / name for folder in (*wide, *delegated) for name in _HOOK_NAMES]
     return [folder for folder in folders if folder not in wide], files
 
 

@@ -1,0 +1,114 @@
+"""Arranges what git finds in one command's sandbox, so that the guards do not mislead it."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from tierline.capabilities.shell.command_confinement import CommandConfinement
+from tierline.capabilities.shell.git import command_lines
+from tierline.capabilities.shell.git.checkout_check import write_checkout_check
+from tierline.capabilities.shell.git.hidden_files import HiddenGitFiles, exclude_lines
+from tierline.capabilities.shell.path_guard import ShellPathGuard
+from tierline.foundation.system.git import file_settings, find_common_dir, format_settings
+from tierline.foundation.system.git_index import GitIndex
+
+_IDENTITY_VARIABLE = re.compile(r"GIT_(AUTHOR|COMMITTER)_(NAME|EMAIL)|EMAIL")
+_PUBLIC_SETTING = re.compile(r"(core|extensions|user|branch|remote|submodule|commit|tag|pull|push|merge)\..*")
+_SECRET_IN_SETTING = re.compile(r"(?i)token|pass|header|command|[?&]")
+_USER_IN_ADDRESS = re.compile(r"(?<=://)[^/\s]*@")
+
+
+class SandboxGitView:
+    def __init__(self, root: Path, *, for_coding: bool) -> None:
+        self._root = root
+        self._for_coding = for_coding
+        self._told: set[Path] = set()
+
+    def arrange(
+        self,
+        confined: CommandConfinement,
+        command: str,
+        indexes: Sequence[GitIndex],
+        guard: ShellPathGuard,
+        scratch: Path,
+    ) -> None:
+        """Adds to `confined`. The files for that go into `scratch`, until the command has ended."""
+        hidden = [path for path, access in guard.access.items() if access == "none" and path != self._root]
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        confined.afterwards.append(partial(shutil.rmtree, folder, ignore_errors=True))
+        if confined.options.git:
+            _prepare_for_commits(confined, indexes, folder)
+        if not indexes and command_lines.makes_repository(command):
+            self._exclude_in_new_repository(confined, hidden, folder)
+        substitutes: dict[Path, Path] = {}
+        for index in indexes:
+            own = Path(tempfile.mkdtemp(dir=folder))
+            if self._for_coding and (config := find_common_dir(index.git_dir) / "config") in hidden:
+                substitutes[config] = self._public_config(config, own / "config")
+            if guard.is_writable(index.git_dir):
+                substitutes |= self._for_writing(confined, command, index, hidden, own)
+            elif guard.access[self._root] != "none":
+                substitutes |= HiddenGitFiles(index, hidden).marked_copy(own / "index")
+        for path in substitutes:
+            confined.rules.setdefault(path, "read")
+        confined.options = replace(confined.options, substitutes=substitutes)
+
+    def _for_writing(
+        self, confined: CommandConfinement, command: str, index: GitIndex, hidden: list[Path], folder: Path
+    ) -> dict[Path, Path]:
+        """The substitutes that keep git from recording a hidden file."""
+        files = HiddenGitFiles(index, hidden)
+        untracked = files.untracked()
+        addable = hidden if command_lines.adds_ignored_files(command) else {*files.tracked, *untracked} & {*hidden}
+        (folder / "unreadable").touch(mode=0)
+        substitutes = {path: folder / "unreadable" for path in addable if path.is_file() and ".git" not in path.parts}
+        substitutes |= files.excluding_copy(folder / "exclude", untracked)
+        confined.afterwards.append(files.release)
+        substitutes |= files.stand_ins(folder / "tree")
+        left_out = {*untracked, *files.tracked}.difference(files.unchanged())
+        confined.afterwards.append(partial(self._tell_left_out, left_out, command))
+        return substitutes
+
+    def _tell_left_out(self, paths: set[Path], command: str) -> Iterator[str]:
+        """Once, and again whenever a command names one."""
+        news = {path for path in paths if path not in self._told or path.name in command}
+        self._told |= paths
+        if names := sorted(os.path.relpath(path, self._root) for path in news):
+            yield (
+                f"Git in the sandbox leaves out the changes to these hidden files: {', '.join(names):.300}. "
+                'To commit those takes "all" in access.'
+            )
+
+    def _exclude_in_new_repository(self, confined: CommandConfinement, hidden: list[Path], folder: Path) -> None:
+        if not (inside := [path for path in hidden if self._root in path.parents]):
+            return
+        template = folder / "template"
+        (template / "info").mkdir(parents=True)
+        (template / "hooks").mkdir()
+        comment = b"# These were hidden from the sandbox in which this repository was made.\n"
+        (template / "info/exclude").write_bytes(comment + exclude_lines(self._root, inside))
+        confined.rules[template] = "read"
+        confined.variables["GIT_TEMPLATE_DIR"] = str(template)
+        if self._for_coding:
+            confined.afterwards.append(lambda: ["The new repository's info/exclude lists the hidden files."])
+
+    def _public_config(self, config: Path, copy: Path) -> Path:
+        """A repository's settings without the token for which they are hidden."""
+        settings = file_settings(self._root, config) or []
+        public = [(name, _USER_IN_ADDRESS.sub("", value)) for name, value in settings if "@" not in name]
+        public = [each for each in public if _PUBLIC_SETTING.fullmatch(each[0])]
+        copy.write_bytes(format_settings([each for each in public if not _SECRET_IN_SETTING.search(str(each))]))
+        return copy
+
+
+def _prepare_for_commits(confined: CommandConfinement, indexes: Sequence[GitIndex], folder: Path) -> None:
+    confined.variables |= {name: os.environ[name] for name in filter(_IDENTITY_VARIABLE.fullmatch, os.environ)}
+    confined.variables["GIT_EDITOR"] = "true"  # It takes the message that git proposes, as after a conflict.
+    if write_checkout_check(folder / "bin", [index.top for index in indexes], confined.rules):
+        confined.rules[folder / "bin"] = "read"
+        confined.variables["PATH"] = os.pathsep.join([str(folder / "bin"), *os.get_exec_path()])
