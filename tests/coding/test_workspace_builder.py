@@ -52,6 +52,14 @@ async def test_globs_protect_at_any_depth_or_where_they_are_anchored(home):
     assert (home / "project/a/x.lock").read_text() == "old"
 
 
+async def test_claude_codes_settings_are_read_only_in_subfolders_and_added_folders(home):
+    fill(home, {"project/a/.claude/settings.json": "{}", "other/file": ""})
+    workspace = build(home, add_dirs=(f"{home}/other",))
+    assert await output(workspace, "echo x > a/.claude/settings.json; cat a/.claude/settings.json") == ["{}"]
+    for name in ("../other/.claude/settings.local.json", "b/.claude/hooks/check"):
+        assert "only a person" in await failure(use(workspace, "write_file", path=name, content=""))
+
+
 async def test_what_is_exposed_can_be_read_and_beyond_the_workspace_not_written(home):
     fill(home, {"project/a/.env.test": "a\n", "project/.env": "key\n", ".m2/settings.xml": "b\n", ".netrc": "c\n"})
     workspace = build(home, expose=(".env.test", "~/.m2", "~/.netrc", "~"))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tierline.capabilities.shell import SandboxKind
 from tierline.capabilities.workspace import Workspace
+from tierline.capabilities.workspace.access.sensitive_files import CLAUDE_HOOK_PATHS
 from tierline.config.folder import ProjectFolder
 from tierline.core.errors import UsageError
 
@@ -21,12 +22,13 @@ def build_workspace(
     runtime_data: Sequence[Path],
 ) -> Workspace:
     table = folder.config.workspace
+    hook_paths = [f"/**/{name}" for name in CLAUDE_HOOK_PATHS] if kind._is_for_coding else []
     workspace = kind(
         root,
         read=table.read,
         write=table.write,
         protect=[*runtime_data, *folder.unreadable, *map(_anchored, table.protect)],
-        read_only=[*folder.unwritable, *map(_anchored, table.read_only)],
+        read_only=[*folder.unwritable, *hook_paths, *map(_anchored, table.read_only)],
         expose=list(map(_anchored, table.expose)),
         tools=tools,
         sandbox=sandbox,

@@ -190,6 +190,12 @@ async def test_a_blocked_write_names_its_folder_which_can_then_be_written(root, 
     assert await sh(workspace, "touch ~/.cargo/registry/new", "~/.cargo") == OK
 
 
+async def test_a_write_to_a_read_only_file_is_not_blamed_on_the_shells_folder(root):
+    fill(root, {"docs/a": ""})
+    result = await sh(CodingWorkspace(root, read_only=["docs"]), "echo x > docs/a")
+    assert 'read-only on purpose: if the task needs this, run it again with "all"' in result
+
+
 async def test_all_is_no_sandbox(root, home, monkeypatch):
     monkeypatch.setenv("SOME_SERVICE", "mine")
     await sh(CodingWorkspace(root), "echo $SOME_SERVICE > ~/made", "all")
@@ -243,17 +249,88 @@ async def test_git_never_records_or_loses_a_hidden_file(repo):
     assert {name: (repo / name).read_text() for name in files} == files
 
 
-@pytest.mark.parametrize("name", ["tierline.toml", "rules/a"])
-async def test_git_does_not_begin_a_change_of_branch_that_a_guarded_file_would_stop(repo, name):
-    commit(repo, {name: "# old\n"})
+@pytest.mark.parametrize("name", ["tierline.toml", "rules/new"])
+async def test_git_does_not_begin_a_checkout_that_a_guarded_file_would_stop(repo, name):
+    commit(repo, {"tierline.toml": "# old\n", "rules/a": "old\n"})
     git(repo, "switch", "-c", "other")
     commit(repo, {name: "# new\n", "top": "2\n"})
+    git(repo, "update-ref", "refs/remotes/up/topic", "HEAD")
+    git(repo, "switch", "main")
     workspace = CodingWorkspace(repo, protect=["tierline.toml"], read_only=["rules"])
+    ways = ("switch -", "checkout topic", "merge other", "pull . other", "rebase other", "cherry-pick other")
+    line = "; ".join(f"git {way}" for way in (*ways, "-C part reset --hard other"))
 
-    assert '"all" in access' in await sh(workspace, "git switch main", "git")
+    result = await sh(workspace, line, "git")
 
-    assert git(repo, "status", "--short", "--branch") == "## other"
-    assert (await sh(workspace, "git switch main", "all")).endswith(OK)
+    assert (result.count(f"was not run:\n{name}\n"), '"all" in access' in result) == (7, True)
+    assert git(repo, "status", "--short", "--branch") == "## main"
+    assert (await sh(workspace, "git switch other", "all")).endswith(OK)
+
+
+async def test_the_users_change_to_a_read_only_file_is_committed_and_never_half_stashed(repo):
+    commit(repo, {"rules/a": "old\n"})
+    fill(repo, {"rules/a": "new\n", "top": "2\n"})
+    workspace = CodingWorkspace(repo, read_only=["rules"])
+    assert "was not run:\nrules/a" in await sh(workspace, "git stash", "git")
+    assert await sh(workspace, "git commit -qam New && git stash list", "git") == OK
+    assert git(repo, "show", "HEAD:rules/a", "HEAD:top") == "new\n2"
+
+
+async def test_a_commit_from_a_subfolder_empties_no_env_file_above_it(repo):
+    commit(repo, {".env.test": "public\n", ".env": "old\n"})
+    fill(repo, {".env": "key\n", "part/file": "2\n"})
+    workspace = CodingWorkspace(repo / "part", protect=["**/private"])
+    assert await sh(workspace, "git status -s; cat ../.env*") == f" M file\npublic\n{OK}"
+    await sh(workspace, "git commit -am New", "git")
+    assert git(repo, "diff", "--name-only", "HEAD~", "HEAD") == "part/file"
+
+
+async def test_git_access_is_refused_in_the_home(home):
+    assert 'Ask for "all"' in await failure(sh(CodingWorkspace(home), "git commit -am New", "git"))
+
+
+async def test_a_hidden_file_in_conflict_is_not_resolved_as_an_empty_one(repo):
+    commit(repo, {".env": "old\n"})
+    git(repo, "branch", "other")
+    commit(repo, {".env": "one\n"})
+    git(repo, "switch", "other")
+    commit(repo, {".env": "two\n"})
+    subprocess.run(["git", "-C", repo, "merge", "main"], capture_output=True)
+    assert '"all" in access' in await sh(CodingWorkspace(repo), "git add -A", "git")
+    assert git(repo, "status", "--porcelain") == "UU .env"
+
+
+async def test_a_new_repository_gets_the_users_settings_as_they_are_now_and_none_of_a_command(root, home):
+    workspace = CodingWorkspace(root)
+    await sh(workspace, "echo a > file; for each in /tmp/.gitconfig*; do git config -f $each user.name Other; done")
+    settings = '[user]\nname = A\n[includeIf "gitdir:~/code/"]\npath = work\n[filter "up"]\nclean = tr a A'
+    work = "[user]\nemail = work@example.com\n[core]\nhooksPath = ~/hooks"
+    fill(home, {".gitconfig": settings, "work": work, ".config/git/attributes": "file filter=up"})
+    fill(home, {"hooks/pre-commit": "#!/bin/sh\necho hooked"})
+    (home / "hooks/pre-commit").chmod(0o755)
+
+    assert await sh(workspace, "git init -qb main && git add -A && git commit -qm One", "git") == f"hooked\n{OK}"
+
+    assert git(root, "show", "-s", "--format=%an %ae", "HEAD", "HEAD:file").split() == ["A", "work@example.com", "A"]
+
+
+async def test_git_lfs_gets_a_place_to_write_where_the_repository_is_read_only(repo):
+    (repo / ".git/lfs").mkdir()
+    assert await sh(CodingWorkspace(repo), 'touch "$(git config lfs.storage)/object" && ! touch .git/x 2>&-') == OK
+
+
+async def test_huskys_hooks_are_guarded_like_those_that_start_them(repo):
+    git(repo, "config", "core.hooksPath", ".husky/_")
+    fill(repo, {".husky/pre-commit": "mine\n"})
+    await sh(CodingWorkspace(repo), "echo x >> .husky/pre-commit; echo x > .husky/pre-push")
+    assert (repo / ".husky/pre-commit").read_text() == "mine\n"
+    assert not (repo / ".husky/pre-push").exists()
+
+
+async def test_a_folder_that_is_given_gets_no_settings_for_claude_code(root, home):
+    (other := home / "other").mkdir()
+    await sh(CodingWorkspace(root), "mkdir ~/other/.claude; echo {} > ~/other/.claude/settings.json", "~/other")
+    assert [path.name for path in (other / ".claude").iterdir()] == ["settings.json.blocked"]
 
 
 @pytest.mark.parametrize("kind", [Workspace, CodingWorkspace])
@@ -290,7 +367,7 @@ async def test_the_users_git_sees_their_changes_at_every_moment_of_a_command(rep
     fill(repo, {"tierline.toml": "# new\n", "rules/a": "new\n"})
 
     meanwhile = git(repo, "--no-optional-locks", "status", "--porcelain").split()
-    await workspace.shell.stop("session", 1)
+    await use(workspace, "process_stop", id=1)
 
     assert meanwhile == ["M", "a/.env", "M", "rules/a", "M", "tierline.toml"]
     assert git(repo, "status", "--porcelain").split() == meanwhile

@@ -32,6 +32,7 @@ _GUARDED_FILE = re.compile(
 )
 _GIT_SETTINGS = re.compile(r"could not (?:write|commit) config.*Device or resource busy")
 _READ_ONLY = re.compile(r"Read-only file system|\bEROFS\b|isn't writable", re.IGNORECASE)
+_PROGRAM_PREFIX = re.compile(r"^\S+: (?=.*: )")  # As in "/bin/bash: line 1: file: Read-only file system".
 _ABSOLUTE_PATH = re.compile(r"(?<![\w./])(?:/|\.\./)[^\s'\"`:,‘’]+")  # noqa: RUF001 (coreutils quotes with these)
 
 
@@ -56,7 +57,7 @@ def _missing_access(root: Path, held: SandboxAccess, output: str) -> tuple[str, 
     if _GUARDED_FILE.search(output):
         return "The sandbox guards a file that this uses", "all"
     if line := next(filter(_READ_ONLY.search, output.splitlines()), None):
-        return "The sandbox blocked a write", _access_to_write(root, held, line[:1000])
+        return _blocked_write(root, held, _PROGRAM_PREFIX.sub("", line[:1000]))
     if _SOCKET.search(output):
         return "The sandbox blocks Unix sockets", "all"
     if not held.network and _NO_NETWORK.search(output):
@@ -68,12 +69,17 @@ def _missing_access(root: Path, held: SandboxAccess, output: str) -> tuple[str, 
     return None
 
 
-def _access_to_write(root: Path, held: SandboxAccess, line: str) -> str:
+def _blocked_write(root: Path, held: SandboxAccess, line: str) -> tuple[str, str]:
+    cause = "The sandbox blocked a write"
+    if "hooks/" in line:
+        return "Only a person may change hooks", "all"
     if re.search(r"\.git\b|config file|FETCH_HEAD", line):
-        return "all" if held.git or "hooks" in line else "git"
-    for name in reversed(_ABSOLUTE_PATH.findall(line)):
-        path = Path(os.path.normpath(root / name))
+        return cause, "all" if held.git else "git"
+    paths = [Path(os.path.normpath(root / name)) for name in reversed(_ABSOLUTE_PATH.findall(line))]
+    for path in paths:
         folder = path if os.path.isdir(path) else path.parent  # noqa: PTH112 (it never raises)
         if not (folder.is_relative_to(root) or is_wide(folder) or is_private(folder) or str(folder) in held.folders):
-            return str(folder)
-    return "all"
+            return cause, str(folder)
+    if all(path.is_relative_to(root) for path in paths):
+        return "The user may have made this file read-only on purpose", "all"
+    return cause, "all"

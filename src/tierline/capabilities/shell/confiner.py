@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -54,26 +53,28 @@ class CommandConfiner:
         git_dirs = self._trees.writable_git_dirs(indexes, writable) if access.git else []
         writes_config = access.git and not background and command_lines.writes_config(command)
         repositories = [GitDirGuard(self._root, each, writable, writes_config=writes_config) for each in git_dirs]
-        if self._for_coding:
-            guarded = _with_committed_files_shown(guarded, indexes, writable=access.git)
+        shown = _committed_secrets(guarded, indexes) if self._for_coding else frozenset()
+        hidden = [path for path in guarded.hidden if path not in shown]
+        read_only = [*guarded.read_only, *(() if access.git else shown)]  # Git alone may change them.
         if self._for_coding and (writable or git_dirs):
-            read_only = [path for path in guarded.read_only if path not in git_dirs]
+            read_only = [path for path in read_only if path not in git_dirs]
             read_only += self._git_programs(indexes, repositories, git_dirs, writable)
-            guarded = replace(guarded, read_only=read_only)
-        guard = ShellPathGuard(self._root, [*readable, *git_dirs], [*writable, *git_dirs], guarded)
+        guard = ShellPathGuard(
+            self._root, [*readable, *git_dirs], [*writable, *git_dirs], GuardedPaths(hidden, read_only)
+        )
         for folder in guard.missing:
             folder.mkdir(parents=True, exist_ok=True)
 
         network = False if only_looks else access.network or None
         outside = tuple(folder for folder in writable if not folder.is_relative_to(self._root))
-        confined = CommandConfinement(guard.access, SandboxOptions(network, access.git, outside))
+        confined = CommandConfinement(guard.access, SandboxOptions(network, outside, shown))
         confined.afterwards += [partial(repository.restore, guard) for repository in repositories]
         confined.afterwards.append(lambda: [guard.restore()])
         if self._for_coding and not only_looks:
             submodules = checked_out_submodules(indexes)
             confined.afterwards.append(partial(self._trees.check_submodules, indexes, submodules, guard))
         try:
-            self._git_view.arrange(confined, command, indexes, guard, scratch)
+            self._git_view.arrange(confined, command, indexes, guard, scratch, has_git_access=access.git)
         except OSError:
             confined.restore()
             raise
@@ -85,6 +86,8 @@ class CommandConfiner:
             check_folder(folder)
         if access.git and self._root not in self.readable:
             raise ToolError('Not run: git would show the folders that may not be read here. Ask for "all".')
+        if access.git and real_path(os.path.expanduser("~")).is_relative_to(self._root):
+            raise ToolError('Not run: git would take the hidden files of the home for empty ones. Ask for "all".')
         outer = self._trees.outer
         # From a subfolder, git would change its branch and leave the files above as they were.
         if access.git and outer and self._root in self.writable and command_lines.writes_working_tree(command):
@@ -97,9 +100,12 @@ class CommandConfiner:
         private = [path for path in private_paths() if is_within(path, outside)] if outside else []
         private = [path for path in private if not self._root.is_relative_to(path) and path not in outside]
         hidden = [*guarded.hidden, *filter(os.path.lexists, private)]
+        presumed = list(guarded.presumed_secrets)
         if (outer := self._trees.outer) and outer.top != self._root:  # The sandbox shows the files above, less these.
-            hidden += [real_path(path) for path in outer.top.glob(".env*") if path.is_file()]
-        return replace(guarded, hidden=hidden, read_only=[*guarded.read_only, *private])
+            above = [real_path(path) for path in outer.top.glob(".env*") if path.is_file()]
+            presumed += [path for path in above if path.parent == outer.top and not is_within(path, hidden)]
+            hidden += above
+        return GuardedPaths(hidden, [*guarded.read_only, *private], presumed)
 
     def _git_programs(
         self, indexes: list[GitIndex], repositories: list[GitDirGuard], git_dirs: list[Path], writable: list[Path]
@@ -118,8 +124,6 @@ class CommandConfiner:
         return paths
 
 
-def _with_committed_files_shown(guarded: GuardedPaths, indexes: list[GitIndex], *, writable: bool) -> GuardedPaths:
-    """A file that only looks like a secret is none if git has it as it is. Git alone may change it."""
-    shown = {path for index in indexes for path in HiddenGitFiles(index, guarded.presumed_secrets).unchanged()}
-    hidden = [path for path in guarded.hidden if path not in shown]
-    return replace(guarded, hidden=hidden, read_only=[*guarded.read_only, *(() if writable else shown)])
+def _committed_secrets(guarded: GuardedPaths, indexes: list[GitIndex]) -> frozenset[Path]:
+    """A file that only looks like a secret is none if git has it as it is."""
+    return frozenset(path for index in indexes for path in HiddenGitFiles(index, guarded.presumed_secrets).unchanged())

@@ -5,7 +5,6 @@ It is trusted only after a trial command has run in it.
 
 import os
 import platform
-import re
 import subprocess
 import sys
 import tempfile
@@ -21,26 +20,15 @@ from tierline.foundation.sandboxes.loopback import shared_loopback
 from tierline.foundation.sandboxes.spec import PathAccess, SandboxLaunch, SandboxOptions, SandboxSpec
 from tierline.foundation.sandboxes.toolchains import toolchain_paths
 from tierline.foundation.system.git import (
-    find_git_dir,
-    find_worktree_root,
     format_settings,
     git_settings,
     repository_dirs,
-    repository_settings,
 )
 from tierline.foundation.system.paths import find_program, is_within, real_path
 
 _PRIVATE_FOLDERS = ("/home", "/root", "/Users", "/run", "/var/tmp")
 _SYSTEM_SECRETS = ("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/ssh", "/etc/ssl/private")
 _REQUIRED_SYSTEM_PATHS = ("/etc/resolv.conf", "/home/linuxbrew")
-# How the user commits. Signing is among them, so that a commit which must be signed fails rather than goes unsigned.
-_COMMIT_SETTINGS = re.compile(
-    r"(user|author|committer)\.(name|email)|(commit|tag)\.gpgsign|tag\.forcesignannotated|core\.hookspath"
-    r"|init\.defaultbranch|(pull|merge)\.(ff|rebase|conflictstyle)|push\.(default|autosetupremote|followtags)"
-    r"|rebase\.(autostash|autosquash|updaterefs)|branch\.autosetup(merge|rebase)|fetch\.prune|rerere\.enabled"
-)
-# Git would go on with these after the command, and be killed. It would also take hidden worktrees for deleted ones.
-_NO_MAINTENANCE = [("gc.auto", "0"), ("maintenance.auto", "false")]
 _USUAL_OPTIONS = SandboxOptions()
 
 
@@ -58,7 +46,7 @@ class SandboxSession:
 
 
 class CommandSandbox:
-    """With `for_coding`, commands also get the user's settings for commits and for package managers."""
+    """With `for_coding`, commands also get the user's settings for package managers."""
 
     def __init__(self, root: Path, *, network: bool, for_coding: bool = False) -> None:
         self.for_coding = for_coding
@@ -94,14 +82,15 @@ class CommandSandbox:
         denied = {path for path, kind in access.items() if kind == "none"}
         system = {path: kind for path, kind in self._system_access.items() if denied.isdisjoint(path.parents)}
         system = {path: kind for path, kind in system.items() if kind == "none" or not is_within(path, options.opened)}
+        system = {path: kind for path, kind in system.items() if path not in options.shown}
         network = self._network if options.network is None else options.network
         tmp = bubblewrap.TMP if self._bwrap else session.folder / "tmp"
         own = {"TMPDIR": f"{tmp}", "XDG_CACHE_HOME": f"{tmp}/.cache", "GIT_CONFIG_GLOBAL": f"{tmp}/.gitconfig"}
         environment = inherited_environment(network=network)
         if self.for_coding:
             environment |= package_managers.variables(session.folder / "tmp", tmp, options.opened, network=network)
-        if options.git:
-            own["GIT_CONFIG_GLOBAL"] = f"{tmp}/.gitconfig-commits"
+        if options.git_config:
+            own["GIT_CONFIG_GLOBAL"] = str(options.git_config)
         environment |= {**variables, **own}
         homes = tuple(home for home in self._homes if home != self._root)
         rules = {**system, **access}
@@ -116,8 +105,6 @@ class CommandSandbox:
         (folder / "empty").touch()
         (folder / "tmp/.gitconfig").write_bytes(format_settings(self._git_settings))
         if self.for_coding:
-            settings = [*self._git_settings, *self._commit_settings, *_NO_MAINTENANCE]
-            (folder / "tmp/.gitconfig-commits").write_bytes(format_settings(settings))
             package_managers.copy_settings(folder / "tmp")
         return SandboxSession(folder)
 
@@ -157,18 +144,6 @@ class CommandSandbox:
         return git_settings(self._root)
 
     @cached_property
-    def _commit_settings(self) -> list[tuple[str, str]]:
-        """As they are in this repository, since many people have another address for the folders of their work."""
-        if not self.for_coding:
-            return []
-        settings = repository_settings(self._root, find_git_dir(find_worktree_root(self._root) or self._root))
-        return [
-            (name, value)
-            for scope, _, name, value in settings
-            if _COMMIT_SETTINGS.fullmatch(name) and (scope == "global" or name != "core.hookspath")
-        ]
-
-    @cached_property
     def _homes(self) -> tuple[Path, ...]:
         """The user's, by $HOME and by their account, and the other places where people and daemons keep their own."""
         import pwd
@@ -186,8 +161,8 @@ class CommandSandbox:
         secrets = (real_path(path) for path in _SYSTEM_SECRETS if os.access(path, os.R_OK))
         rules: dict[Path, PathAccess] = dict.fromkeys(secrets, "none")
         needed = {*toolchain_paths(root, self._homes), *repository_dirs(root), *map(real_path, _REQUIRED_SYSTEM_PATHS)}
-        for name, value in (*self._git_settings, *self._commit_settings):
-            if name == "core.excludesfile" or (name == "core.hookspath" and value.startswith(("/", "~"))):
+        for name, value in self._git_settings:
+            if name == "core.excludesfile":
                 needed.add(real_path(os.path.expanduser(value)))
         if self.for_coding:
             needed.update(package_managers.certificate_paths())

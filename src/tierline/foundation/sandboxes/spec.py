@@ -45,8 +45,9 @@ class SandboxOptions:
     """How one command's sandbox differs from the usual."""
 
     network: bool | None = None
-    git: bool = False  # Whether it gets the settings with which the user commits.
     opened: tuple[Path, ...] = ()  # Folders that were given to it whole, with any toolchain in them.
+    shown: frozenset[Path] = frozenset()  # Files that only look like secrets.
+    git_config: Path | None = None  # In place of the session's.
     substitutes: Mapping[Path, Path] = field(default_factory=dict)
 
 

@@ -14,7 +14,6 @@ _GIT_SETTINGS = r"^(user\.(name|email)|safe\.directory|core\.(autocrlf|eol|exclu
 
 
 class GitSetting(NamedTuple):
-    scope: str
     file: Path
     name: str
     value: str
@@ -64,12 +63,12 @@ def git_settings(root: Path) -> list[tuple[str, str]]:
 
 def repository_settings(root: Path, git_dir: Path) -> list[GitSetting]:
     """All that hold in a repository, the user's among them. Of two with one name, the later wins."""
-    listed = run_git(root, f"--git-dir={git_dir}", "config", "--list", "--null", "--show-scope", "--show-origin")
-    fields = (listed or "").split("\0")
-    return [
-        GitSetting(scope, Path(origin.removeprefix("file:")), *_name_and_value(entry))
-        for scope, origin, entry in zip(fields[::3], fields[1::3], fields[2::3], strict=False)
-    ]
+    return _listed_settings(root, git_dir, "--includes")
+
+
+def user_settings(root: Path) -> list[GitSetting]:
+    """The system's and the user's, without what they include."""
+    return _listed_settings(root, Path(os.devnull), "--no-includes")
 
 
 def file_settings(root: Path, file: Path) -> list[tuple[str, str]] | None:
@@ -102,6 +101,15 @@ def run_git(
     except (OSError, subprocess.TimeoutExpired):
         return None
     return None if done.returncode else os.fsdecode(done.stdout)
+
+
+def _listed_settings(root: Path, git_dir: Path, option: str) -> list[GitSetting]:
+    listed = run_git(root, f"--git-dir={git_dir}", "config", "--list", "--null", "--show-origin", option)
+    fields = (listed or "").split("\0")
+    return [
+        GitSetting(Path(origin.removeprefix("file:")), *_name_and_value(entry))
+        for origin, entry in zip(fields[::2], fields[1::2], strict=False)
+    ]
 
 
 def _name_and_value(entry: str) -> tuple[str, str]:

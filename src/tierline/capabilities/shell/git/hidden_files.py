@@ -112,9 +112,12 @@ def _is_same_kind(real: Path, made: Path) -> bool:
 
 def _has_object_id(path: Path, object_id: str) -> bool:
     try:
-        if path.is_symlink() or not path.is_file() or path.stat().st_size > MAX_COMPARED:
+        if path.is_symlink():
+            data = os.fsencode(path.readlink())
+        elif path.is_file() and path.stat().st_size <= MAX_COMPARED:
+            data = path.read_bytes()
+        else:
             return False
-        data = path.read_bytes()
     except OSError:
         return False
     algorithm = "sha1" if len(object_id) == 40 else "sha256"

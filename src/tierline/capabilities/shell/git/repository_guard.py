@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tierline.capabilities.shell.git.command_lines import HARMLESS_SETTING
+from tierline.capabilities.shell.git.settings_copy import INCLUDE_SETTING
 from tierline.capabilities.shell.path_guard import ShellPathGuard, active_hooks, blocked_name
 from tierline.foundation.system.git import file_settings, find_common_dir, repository_settings, run_git
 from tierline.foundation.system.paths import is_within, real_path
@@ -21,7 +22,6 @@ _HOOK_NAMES = (
     *("pre-rebase", "post-rewrite", "post-checkout", "post-index-change", "reference-transaction", "pre-auto-gc"),
     *("applypatch-msg", "pre-applypatch", "post-applypatch"),
 )
-_INCLUDE = re.compile(r"include(if\..+)?\.path")
 _ADDRESS_SETTING = re.compile(r".+\.(url|pushurl|remote|pushremote|pushdefault)")
 _REMOTE_ADDRESS = re.compile(r"(https?|ssh|git)://[^-].*|\w[\w.@-]*:(?!:|//).*")
 _STRATEGIES = rb"(ort|recursive|resolve|octopus|ours|subtree)\s*$"
@@ -40,10 +40,10 @@ def configured_paths(root: Path, top: Path, git_dir: Path) -> tuple[list[Path], 
     """A working tree's folders of hooks, and the other files that git takes programs from. They may lie anywhere."""
     folders = [find_common_dir(git_dir) / "hooks"]
     files = []
-    for _, origin, name, value in repository_settings(root, git_dir):
+    for origin, name, value in repository_settings(root, git_dir):
         if name == "core.hookspath" and value:
             folders.append(top / os.path.expanduser(value))
-        elif _INCLUDE.fullmatch(name) and value:
+        elif INCLUDE_SETTING.fullmatch(name) and value:
             files.append(origin.parent / os.path.expanduser(value))
     for folder in folders:
         with suppress(OSError):

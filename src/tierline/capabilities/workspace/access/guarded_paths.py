@@ -53,6 +53,7 @@ class GuardedPathFinder:
         settings_files = (("tierline.toml",), (".mcp.json",), *sensitive_files.MCP_FILES)
         tops = list(dict.fromkeys([boundary.root, *folders]))
         read_only = [top.joinpath(*parts) for top in tops for parts in settings_files]
+        read_only += [folder / name for folder in folders for name in sensitive_files.CLAUDE_HOOK_PATHS]
         read_only += [each for pattern in boundary.read_only for each in _expand_pattern(pattern)]
         if self._has_deep_protected and (repository := find_worktree_root(boundary.root)) and not is_wide(repository):
             tops.append(repository)  # A command can read all of it.

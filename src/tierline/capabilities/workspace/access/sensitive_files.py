@@ -14,6 +14,7 @@ from tierline.core.errors import ToolError
 from tierline.foundation.stores.sqlite.database_file import APPLICATION_ID
 
 KEY_FOLDERS = (".ssh", ".gnupg", ".aws")
+CLAUDE_HOOK_PATHS = (".claude/settings.json", ".claude/settings.local.json", ".claude/hooks")
 MCP_FILES = ((".vscode", "mcp.json"), (".cursor", "mcp.json"))
 
 _TEMPLATE_SUFFIXES = (".example", ".sample", ".template", ".dist")
