@@ -226,9 +226,9 @@ SOURCES = {
         "capabilities.shell.granted_folders: MAX_FOLDER_PATH",
     ],
     "Shell: Git's `config` or a rebase's list of steps, after a command with access to git": [
-        "capabilities.shell.git_guard: MAX_GIT_FILE"
+        "capabilities.shell.git.repository_guard: MAX_GIT_FILE"
     ],
-    "Shell: A tracked secret that is compared with git's copy": ["capabilities.shell.hidden_files: MAX_COMPARED"],
+    "Shell: A tracked secret that is compared with git's copy": ["capabilities.shell.git.hidden_files: MAX_COMPARED"],
     "Shell: A package manager's file of settings or certificates": [
         "foundation.sandboxes.package_managers: MAX_SETTINGS_FILE"
     ],
