@@ -51,7 +51,7 @@ def merge_layers(layers: Sequence[ConfigLayer], workspace: Path) -> ProjectFolde
         config,
         skills=first_of_each_name(skill for folder in reversed(folders) for skill in folder.skills),
         agents=first_of_each_name(agent for folder in reversed(folders) for agent in folder.agents),
-        servers=_merge_servers(folders, problems),
+        servers=_without_disabled(_merge_servers(folders, problems), claude_settings),
         problems=problems,
         hooks=hooks,
         command_folders=[path for folder in reversed(folders) for path in folder.command_folders],
@@ -87,6 +87,11 @@ def _with_unique_names(rules: Sequence[RuleTable]) -> list[RuleTable]:
         msgspec.structs.replace(rule, name=f"{rule.name:.100} ({count + 1})") if count else rule
         for rule, count in zip(rules, repeats, strict=True)
     ]
+
+
+def _without_disabled(servers: list[MCPServerConfig], files: Sequence[ClaudeSettings]) -> list[MCPServerConfig]:
+    disabled = {(".mcp.json", name) for settings in files for name in settings.disabled_servers}
+    return [one.adjusted({"enabled": False}) if (one.file.name, one.name) in disabled else one for one in servers]
 
 
 def _merge_servers(folders: Sequence[ProjectFolder], problems: list[FileProblem]) -> list[MCPServerConfig]:

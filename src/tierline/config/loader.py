@@ -119,6 +119,8 @@ class ConfigLoader:
         own = self.project_folders[-1]
         others = [] if self.is_version_1 else [root for root in self.roots if root != own.root]
         merged = self._without_protected_documents(merge_layers(layers, self.workspace))
+        if not any(is_trusted for _, is_trusted in settled):
+            merged = self._without_hooks_that_run_its_code(merged)
         return with_user_skills(replace(merged, other_roots=others, uses_personal_files=self.uses_personal_files))
 
     def fingerprint(self) -> tuple[object, ...]:
@@ -141,6 +143,17 @@ class ConfigLoader:
         hidden = as_exclusions(folder.config.workspace.protect, self.workspace, documents)
         table = msgspec.structs.replace(table, exclude=(*table.exclude, *hidden))
         return replace(folder, config=msgspec.structs.replace(folder.config, knowledge=table))
+
+    def _without_hooks_that_run_its_code(self, folder: ProjectFolder) -> ProjectFolder:
+        """A personal hook may name a script of whichever project it is in."""
+        left_out = [hook for hook in folder.hooks if hook.runs_script_of(self.workspace)]
+        advice = "is not run, as its script is this folder's. To run it, run `tierline trust` here."
+        problems = [
+            FileProblem(hook.file, None, f"The {hook.event} hook `{hook.command_line:.200}` {advice}")
+            for hook in left_out
+        ]
+        hooks = [hook for hook in folder.hooks if hook not in left_out]
+        return replace(folder, hooks=hooks, problems=[*folder.problems, *problems])
 
     def _read_folder(self, root: Path, file: Path | None) -> ProjectFolder:
         config, table = self._read_table(file)
@@ -302,7 +315,7 @@ def _server_of(url: str) -> str:
 
 
 def _rules_only(files: Sequence[ClaudeSettings]) -> list[ClaudeSettings]:
-    return [replace(settings.restrictions(), mode=None) for settings in files]
+    return [replace(settings.restrictions(), mode=None, disabled_servers=[]) for settings in files]
 
 
 def _personal_command_folders() -> list[Path]:

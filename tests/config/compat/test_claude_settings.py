@@ -10,6 +10,8 @@ from tests.support.project_files import write
 from tests.support.project_setup import running, start, trust_as_first_released, verdict, writing
 from tierline.capabilities.knowledge.source_files import scan_folder
 from tierline.coding.inspection import inspect_folder
+from tierline.config import trust
+from tierline.config.folder import ProjectFolder
 from tierline.foundation.system.dirs import claude_config_dir, codex_config_dir, user_config_dir
 from tierline.testing import StrictProvider, call
 
@@ -263,6 +265,25 @@ def test_the_question_of_trust_counts_the_lines_of_a_script_and_inspect_shows_th
     start(False, questions=(questions := []))
     assert questions[0][1] == [".claude/settings.json: hook (Stop runs a script of 2 lines)"]
     assert "make format" in inspect_folder(None, named=False).folder.hooks[0].summary
+
+
+def test_a_personal_hook_runs_a_script_of_the_folder_only_once_that_is_trusted(folder):
+    commands = ["sh check.sh", 'sh "$CLAUDE_PROJECT_DIR"/check.sh', f"sh {folder}/check.sh", "sh absent.sh; true"]
+    write(
+        claude_config_dir() / "settings.json", {"hooks": {"Stop": [{"hooks": [{"command": one} for one in commands]}]}}
+    )
+    write("check.sh", "true")
+    hooks = start(False, warnings := []).builder.folder.hooks
+    assert ([hook.command for hook in hooks], len(warnings)) == (commands[2:], 2)
+    trust.grant(ProjectFolder(folder), "trusted")
+    assert [hook.command for hook in start(False).builder.folder.hooks] == commands
+
+
+def test_a_server_that_was_declined_in_claude_code_is_not_started():
+    write(".mcp.json", {"mcpServers": {"kept": {"command": "a"}, "declined": {"command": "b"}}})
+    write(".claude/settings.local.json", {"disabledMcpjsonServers": ["declined"]})
+    servers = start(True, warnings := []).builder.folder.enabled_servers
+    assert ([server.name for server in servers], warnings) == (["kept"], [])
 
 
 def test_personal_allow_rules_are_named_where_they_do_not_apply():

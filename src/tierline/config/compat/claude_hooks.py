@@ -80,6 +80,11 @@ class HookConfig:
                 found.append(path)
         return list(dict.fromkeys(found))
 
+    def runs_script_of(self, root: Path) -> bool:
+        """Whether it finds a script there, by a path that goes with the folder that it runs in."""
+        absolute = self.scripts(Path(root.anchor))
+        return any(os.path.lexists(script) for script in self.scripts(root) if script not in absolute)
+
 
 def read_hooks(table: object, file: Path, problems: list[FileProblem]) -> list[HookConfig]:
     """`table` is the value of "hooks" in `file`."""

@@ -23,7 +23,7 @@ MAX_ITEMS = 1000  # In one list.
 _MODES = {"default": "ask", "manual": "ask", "dontask": "ask", "plan": "plan", "acceptedits": "auto-edit"}
 _PERSONAL_MODES = {**_MODES, "auto": "auto", "bypasspermissions": "auto"}
 _TYPE_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
-_USED_KEYS = ("permissions", "env", "hooks", "disableallhooks", "$schema")
+_USED_KEYS = ("permissions", "env", "hooks", "disableallhooks", "disabledmcpjsonservers", "$schema")
 _USED_PERMISSION_KEYS = (*STRICTEST_FIRST, "additionaldirectories", "defaultmode")
 _GUARDS = ("pretooluse", "userpromptsubmit")  # The events at which a hook can stop something.
 # Whoever sets one of these counts on something being kept from the agent.
@@ -32,12 +32,11 @@ _RESTRICTING_KEYS = (
     "permission",
     "ignorepatterns",
     "disallowedtools",
-    "disabledmcpjsonservers",
     "deniedmcpservers",
 )
 _CLAUDES_OWN_VARIABLE = re.compile(r"(ANTHROPIC|CLAUDE|OTEL|MCP|DISABLE|VERTEX)_|BASH_(DEFAULT|MAX)_|MAX_\w+_TOKENS$")
 _SECRET_VARIABLE = re.compile(r"(?i)(KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH|HEADERS|PAT)(_|$)(?<!PATH)")
-_STRING = r'"(?:[^"\\\n]|\\.)*+"'
+_STRING = r'"(?:[^"\\\n]|\\.)*+"?'  # With no closing quote required, it is passed over only once.
 _RESTRICTING_LIST = re.compile(rf'"(deny|ask)"\s*+:?\s*+\[((?:{_STRING}|[^\]:])*+)', re.IGNORECASE)
 _URL_WITH_PASSWORD = re.compile(r"://[^/\s]*:[^/\s]*@")
 
@@ -51,6 +50,7 @@ class ClaudeSettings:
     env: dict[str, str] = field(default_factory=dict)
     hooks: list[HookConfig] = field(default_factory=list)
     disables_hooks: bool | None = None
+    disabled_servers: list[str] = field(default_factory=list)  # Of .mcp.json.
     holds_secrets: bool = False
     problems: list[FileProblem] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)  # What is left out, and gets no warning of its own.
@@ -99,6 +99,7 @@ class _ClaudeSettingsReader:
         self._read_hooks(self._value(known, "hooks", dict))
         if isinstance(disables := known.get("disableallhooks"), bool):
             self.settings.disables_hooks = disables
+        self.settings.disabled_servers = self._texts(known, "disabledmcpjsonservers")
         unused = [key for key in top if key.lower() not in _USED_KEYS]
         restricting = [key for key in unused if _restricts(key.lower(), top[key])]
         self._name_unused(restricting, minor=False)
