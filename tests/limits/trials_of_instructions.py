@@ -114,6 +114,7 @@ SETTINGS = "Configuration: A settings"
 RULES = "Configuration: Rules or"
 trial("settings file", SETTINGS, 0, "None of it holds", lambda n: settings("{}", n), times=10**4)
 trial("settings with comments", SETTINGS, 1, "None of it holds", lambda n: settings("// A.\n{}", n), times=4)
+costly("settings broken", SETTINGS, 0, lambda n: settings(filled(n, '\\"', '{"deny": ["')))
 costly("settings nested", SETTINGS, 0, lambda n: settings(filled(n, "[")))
 costly("settings comments and values", SETTINGS, 1, lambda n: settings(filled(n, "1,", "{a:[", "]}")))
 costly(
@@ -134,3 +135,14 @@ trial("settings commands", RULES, 0, "Only the first", lambda n: rules(n, "Bash(
 trial("settings reads", RULES, 0, "Only the first", lambda n: rules(n, "Read(a{}/**)"), times=10)
 costly("settings edits", RULES, 0, lambda n: rules(n, "Edit(a{}/**)"))
 trial("hooks count", "Hooks: Hooks in", 0, "of its hooks are run", hooks)
+
+
+def claudes_own_file(size):
+    from tierline.config.compat.unused_files import find_unused_personal_files
+    from tierline.config.folder import ProjectFolder
+
+    write(Path.home() / ".claude.json", '{"mcpServers": {"stockroom": {}}}', size)
+    return cut(str(find_unused_personal_files(ProjectFolder(Path.cwd()))).count("stockroom"), 1)
+
+
+trial("settings of Claude Code itself", "Configuration: `~/.claude", 0, CUT, claudes_own_file, times=1000)
