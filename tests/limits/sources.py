@@ -229,6 +229,9 @@ SOURCES = {
         "capabilities.shell.git.repository_guard: MAX_GIT_FILE"
     ],
     "Shell: A tracked secret that is compared with git's copy": ["capabilities.shell.git.hidden_files: MAX_COMPARED"],
+    "Shell: Files that your git settings include, for a command with access to git": [
+        "capabilities.shell.git.settings_copy: MAX_INCLUDED_SETTINGS"
+    ],
     "Shell: A package manager's file of settings or certificates": [
         "foundation.sandboxes.package_managers: MAX_SETTINGS_FILE"
     ],
@@ -313,6 +316,9 @@ SOURCES = {
     "Commands: A session's name": ["coding.session_names: MAX_SESSION_NAME"],
     "Command line: What is piped to `tierline -p`": ["channels.cli.standard_input: MAX_PIPED_BYTES"],
     "Command line: The file of `--output-schema`": ["coding.output_schema: MAX_SCHEMA_BYTES"],
+    "Command line: The wait of `tierline -p GOAL` for a silent pipe that is no part of a pipeline": [
+        "channels.cli.standard_input: SILENT_PIPE_SECONDS"
+    ],
     "Knowledge: Files and folders in the folder": ["capabilities.knowledge.source_files: MAX_ENTRIES"],
     "Knowledge: A file": [
         "capabilities.knowledge.source_files: MAX_BYTES",

@@ -56,6 +56,7 @@ NOT_TRIED = {
         "Rewind: Time",
         "Hooks: A hook's time",
         "Hooks: Times",
+        "Command line: The wait",
         "Knowledge: Another",
         "Web: Conversions",
         "Policy: `expires`",

@@ -113,6 +113,13 @@ def long_rebase(size):
     return result_of(shell("true", "git"))
 
 
+async def included_settings(count):
+    commit()
+    many_files(count, str(Path.home() / "included{}"), "[user]\nname = User{}.")
+    write(Path.home() / ".gitconfig", "".join(f"[include]\npath = included{at}\n" for at in range(count)))
+    return cut((await result_of(shell("git config --get-all user.name", "git"))).count("User"), count)
+
+
 async def tracked_secret(size):
     write(".env", "NAME=shown", size)
     commit()
@@ -134,6 +141,7 @@ trial(
 )
 trial("coding git config", GIT_FILE, 0, "put back", grown_git_config, slack=200)
 costly("coding git steps", GIT_FILE, 0, long_rebase)
+trial("coding git includes", "Shell: Files that", 0, CUT, included_settings)
 trial("coding tracked secret", "Shell: A tracked", 0, CUT, tracked_secret, times=5)
 trial("coding package settings", SETTINGS, 0, CUT, lambda n: package_settings("fund=false\n", n), times=1000)
 costly("coding package empty lines", SETTINGS, 0, lambda n: package_settings("\n" * n))

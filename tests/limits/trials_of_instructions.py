@@ -138,8 +138,8 @@ trial("hooks count", "Hooks: Hooks in", 0, "of its hooks are run", hooks)
 
 
 def claudes_own_file(size):
-    from tierline.config.compat.unused_files import find_unused_personal_files
     from tierline.config.folder import ProjectFolder
+    from tierline.config.unused_files import find_unused_personal_files
 
     write(Path.home() / ".claude.json", '{"mcpServers": {"stockroom": {}}}', size)
     return cut(str(find_unused_personal_files(ProjectFolder(Path.cwd()))).count("stockroom"), 1)
