@@ -276,6 +276,20 @@ async def test_the_users_change_to_a_read_only_file_is_committed_and_never_half_
     assert git(repo, "show", "HEAD:rules/a", "HEAD:top") == "new\n2"
 
 
+async def test_a_hidden_file_that_the_user_has_staged_is_shown_and_committed_as_it_is(repo):
+    commit(repo, {"tierline.toml": "# old\n"})
+    workspace = CodingWorkspace(repo, protect=["tierline.toml"])
+    assert await sh(workspace, "git status -s") == OK
+    fill(repo, {"tierline.toml": "# old\n# new\n"})
+    git(repo, "add", "tierline.toml")
+
+    assert await sh(workspace, "git status -s") == f"M  tierline.toml\n{OK}"
+    assert (
+        await sh(workspace, "git diff --cached --numstat && git commit -qm New", "git") == f"1\t0\ttierline.toml\n{OK}"
+    )
+    assert git(repo, "show", "HEAD:tierline.toml") == "# old\n# new"
+
+
 async def test_a_commit_from_a_subfolder_empties_no_env_file_above_it(repo):
     commit(repo, {".env.test": "public\n", ".env": "old\n"})
     fill(repo, {".env": "key\n", "part/file": "2\n"})

@@ -6,6 +6,7 @@ Git is given an empty repository of ours and none of the real one's settings, so
 import functools
 import os
 import re
+import stat
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
@@ -43,15 +44,23 @@ class GitIndex:
                 return "sha256"
         return "sha1"
 
+    @property
+    def stamp(self) -> tuple[int, int, int] | None:
+        """It changes whenever the index does. None if there is none."""
+        with suppress(OSError):
+            if stat.S_ISREG((status := self.file.lstat()).st_mode):
+                return (status.st_ino, status.st_ctime_ns, status.st_size)
+        return None
+
     def gitlinks(self) -> list[Path]:
         """The folders that git takes for submodules, and so runs in."""
-        return [self.top / name for name in re.findall(r"\0. 160000 \w+ \d\t([^\0]+)", self._listing())]
+        return [self.top / name for (name,) in _search(self, self.stamp, r"\0. 160000 \w+ \d\t([^\0]+)")]
 
     def entries(self, names: Iterable[str]) -> list[IndexEntry]:
         """Those of these files, and of the files in these folders. A file in conflict has several."""
         if not (wanted := "|".join(map(re.escape, names))):
             return []
-        found = re.findall(rf"\0(.) (\d+) (\w+) (\d)\t((?:{wanted})(?:/[^\0]*)?)(?=\0)", self._listing())
+        found = _search(self, self.stamp, rf"\0(.) (\d+) (\w+) (\d)\t((?:{wanted})(?:/[^\0]*)?)(?=\0)")
         return [IndexEntry(name, mode, id, tag == "S", stage != "0") for tag, mode, id, stage, name in found]
 
     def untracked(self, names: list[str]) -> list[str]:
@@ -64,13 +73,6 @@ class GitIndex:
         """Set their skip-worktree bits in a copy of the index. Returns whether that worked."""
         text = "".join(f"{name}\0" for name in names)
         return self._run(copy, "update-index", "--skip-worktree", "-z", "--stdin", text=text) is not None
-
-    def _listing(self) -> str:
-        with suppress(OSError):
-            if self.file.is_file() and not self.file.is_symlink():
-                status = self.file.stat()
-                return _cached_listing(self, (status.st_ino, status.st_ctime_ns, status.st_size))
-        return ""
 
     def _run(self, file: Path, *arguments: str, text: str = "") -> str | None:
         common_dir = find_common_dir(self.git_dir)
@@ -93,6 +95,12 @@ class GitIndex:
             )
 
 
-@functools.lru_cache(maxsize=128)
-def _cached_listing(index: GitIndex, stamp: tuple[int, int, int]) -> str:
+@functools.lru_cache(maxsize=256)
+def _search(index: GitIndex, stamp: tuple[int, int, int] | None, pattern: str) -> list[tuple[str, ...]]:
+    """Each command asks the same, and an index can have megabytes."""
+    return [found.groups() for found in re.finditer(pattern, _listing(index, stamp))] if stamp else []
+
+
+@functools.lru_cache(maxsize=4)
+def _listing(index: GitIndex, stamp: tuple[int, int, int]) -> str:
     return "\0" + (index._run(index.file, "ls-files", "-z", "--stage", "-t") or "")

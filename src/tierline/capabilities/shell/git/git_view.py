@@ -4,6 +4,7 @@ import glob
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -61,7 +62,7 @@ class SandboxGitView:
             if guard.is_writable(index.git_dir):
                 substitutes |= self._for_writing(confined, command, index, hidden, own)
             elif guard.access[self._root] != "none":
-                substitutes |= HiddenGitFiles(index, hidden).marked_copy(own / "index")
+                substitutes |= HiddenGitFiles(index, hidden).marked_copy(own / "index", scratch)
         for path in substitutes:
             confined.rules.setdefault(path, "read")
         confined.options = replace(confined.options, substitutes=substitutes)
@@ -76,8 +77,10 @@ class SandboxGitView:
         (folder / "unreadable").touch(mode=0)
         substitutes = {path: folder / "unreadable" for path in addable if path.is_file() and ".git" not in path.parts}
         substitutes |= files.excluding_copy(folder / "exclude", untracked)
-        confined.afterwards.append(files.release)
-        substitutes |= files.stand_ins(folder / "tree")
+        if sys.platform == "linux":  # Elsewhere, no file can be shown in place of another.
+            confined.afterwards.append(files.release)
+            stand_ins = files.stand_ins(folder / "tree")
+            substitutes |= stand_ins | files.attributes_copy(folder / "attributes", stand_ins)
         left_out = {*untracked, *files.tracked}.difference(files.unchanged())
         confined.afterwards.append(partial(self._tell_left_out, left_out, command))
         return substitutes

@@ -10,8 +10,10 @@ import os
 import re
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
+from tierline.core.json_values import digest
 from tierline.foundation.system import git_index_file
 from tierline.foundation.system.git import find_common_dir
 from tierline.foundation.system.git_index import GitIndex
@@ -44,25 +46,34 @@ class HiddenGitFiles:
     def untracked(self) -> list[Path]:
         return [self._index.top / name for name in self._index.untracked(self._names)] if self._names else []
 
-    def marked_copy(self, copy: Path) -> dict[Path, Path]:
-        """The index and its substitute, for a command that cannot write it."""
-        if names := [name for name, entry in self._entries.items() if not (entry.is_skipped or entry.is_in_conflict)]:
-            shutil.copy2(self._index.file, copy)  # With its time, by which git knows which files to look into.
-            if self._index.mark_skipped(names, copy):
-                return {self._index.file: copy}
-        return {}
+    def marked_copy(self, copy: Path, cache: Path) -> dict[Path, Path]:
+        """The index and its substitute, for a command that cannot write it. `cache` keeps that for the next one."""
+        names = [name for name, entry in self._entries.items() if not (entry.is_skipped or entry.is_in_conflict)]
+        if not names:
+            return {}
+        prefix = f"index-{digest(os.fsencode(self._index.git_dir))}-"
+        kept = cache / (prefix + digest(ascii((self._index.stamp, names)).encode()))
+        with suppress(OSError):
+            copy.hardlink_to(kept)
+            return {self._index.file: copy}
+        shutil.copy2(self._index.file, copy)  # With its time, by which git knows which files to look into.
+        if not self._index.mark_skipped(names, copy):
+            return {}
+        with suppress(OSError):
+            for outdated in cache.glob(f"{prefix}*"):
+                outdated.unlink()
+            kept.hardlink_to(copy)
+        return {self._index.file: copy}
 
     def excluding_copy(self, copy: Path, files: list[Path]) -> dict[Path, Path]:
         """The list of excluded files, and its substitute."""
-        exclude = find_common_dir(self._index.git_dir) / "info/exclude"
-        if not files or real_path(exclude) != exclude:
-            return {}
-        exclude.parent.mkdir(exist_ok=True)
-        with open(exclude, "a+b", opener=nofollow_opener) as file:
-            file.seek(0)
-            own = file.read(MAX_COMPARED)
-        copy.write_bytes(own + b"\n" + exclude_lines(self._index.top, files))
-        return {exclude: copy}
+        return self._extended_copy("exclude", copy, exclude_lines(self._index.top, files))
+
+    def attributes_copy(self, copy: Path, stand_ins: Iterable[Path]) -> dict[Path, Path]:
+        """A diff takes what is staged from the file if that is unchanged, unless an attribute may convert it."""
+        names = (re.sub(r"[\s\\*\[]", "?", path.relative_to(self._index.top).as_posix()) for path in stand_ins)
+        lines = "".join(f"/{name} ident\n/{name}/** ident\n" for name in names)
+        return self._extended_copy("attributes", copy, os.fsencode(lines))
 
     def stand_ins(self, folder: Path) -> dict[Path, Path]:
         """Each hidden file or folder that git tracks, and its substitute in `folder`. Call `release` afterwards."""
@@ -83,6 +94,17 @@ class HiddenGitFiles:
     def release(self) -> None:
         if self._stand_ins:
             git_index_file.forget_status(self._index.file, self._index.algorithm, self._stand_ins)
+
+    def _extended_copy(self, name: str, copy: Path, lines: bytes) -> dict[Path, Path]:
+        original = find_common_dir(self._index.git_dir) / "info" / name
+        if not lines or real_path(original) != original:
+            return {}
+        original.parent.mkdir(exist_ok=True)
+        with open(original, "a+b", opener=nofollow_opener) as file:  # A mount needs a file to cover.
+            file.seek(0)
+            own = file.read(MAX_COMPARED)
+        copy.write_bytes(own + b"\n" + lines)
+        return {original: copy}
 
 
 def exclude_lines(top: Path, paths: Iterable[Path]) -> bytes:
