@@ -91,8 +91,9 @@ def test_print_expands_a_command_of_the_users_own(tmp_path, monkeypatch):
     (tmp_path / "commands/fix-issue.md").write_text("Mend issue $ARGUMENTS.")
     with StrictProvider("Done.") as server:
         tierline("-p", "/fix-issue 12", *using(server))
-
-    assert "Mend issue 12." in said(server)[0]
+        assert "Mend issue 12." in said(server)[0]
+        assert "use `tierline -p`" in tierline("run", "/fix-issue 12", *using(server)).stderr
+        assert said(server) == ["/fix-issue 12"]
 
 
 def test_run_leaves_standard_input_alone_and_warns_only_if_there_is_some(folder):

@@ -125,7 +125,14 @@ def test_a_key_serves_a_provider_with_the_same_variable_only_at_that_ones_own_se
 
 @pytest.mark.parametrize(
     ("provider", "key", "message"),
-    [(KEY, KEY, "no such provider"), ("openai", "export KEY=1", "That is not a key"), ("openai", "\n", "No key")],
+    [
+        (KEY, KEY, "no such provider"),
+        ("openai", "export KEY=1", "That is not a key"),
+        ("openai", "\n", "No key"),
+        ("claude", KEY, "Did you mean anthropic?"),
+        ("openai", f"OPENAI_API_KEY={KEY}", "the key alone"),
+        ("openai", f'"{KEY}"', "the key alone"),
+    ],
 )
 def test_a_mistake_is_named_without_repeating_what_may_be_a_key(provider, key, message):
     done = tierline("login", provider, "--insecure-storage", stdin=key)

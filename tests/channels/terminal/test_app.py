@@ -25,6 +25,7 @@ def test_a_person_runs_their_own_commands_and_the_model_hears_of_them(folder):
     with StrictProvider(by_goal(Write=script)) as server, Terminal(*using(server), **variables) as terminal:
         terminal.sees(IDLE)
         terminal.say("!echo $MINE-tea >> notes.txt; seq 5000; cat", "\n  4999\n  5000", IDLE)
+        terminal.say("!cd src", "would not last", IDLE)
         terminal.say("/diff", "Not staged: 1 file", r"\+own-tea", IDLE)
         assert terminal.colour_of("+own-tea") == "green"
         terminal.say("!git -c user.name=t -c user.email=t@example.com commit -a", "none can open", "exit code 1", IDLE)

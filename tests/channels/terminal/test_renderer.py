@@ -10,7 +10,7 @@ from tierline.capabilities.workspace.coding_toolset import CodingWorkspace
 from tierline.capabilities.workspace.edit.write_plan import FileChange
 from tierline.channels.cli.output.renderer import CLIRenderer
 from tierline.channels.common import diffs, layout
-from tierline.channels.common.questions import show_question
+from tierline.channels.common.questions import describe_untrusted, show_question
 from tierline.channels.common.screen import ConsoleScreen
 from tierline.channels.terminal.output import markdown
 from tierline.channels.terminal.output.renderer import TerminalRenderer
@@ -405,3 +405,18 @@ async def test_the_coding_agents_reads_give_their_range_and_its_edits_have_numbe
         *("    a.py", "    1   a", "    2 - b", "    2 + B", "    3", "    new.py", "    1 + n", ""),
         *("✓ edit_file a.py", "  └ Edited a.py.", "    1   a", "    2 - B", "    2 + c", "    3"),
     ]
+
+
+def test_text_that_was_not_printed_is_not_taken_back(capsys):
+    renderer = CLIRenderer(ConsoleScreen(), stream_answer=False)
+    at = {"path": "run1/turn1"}
+    for event in (e.ModelStarted("model", **at), e.TextDelta("Wrong", "agent", **at), e.TextReset("agent", **at)):
+        renderer.show(event)
+
+    assert capsys.readouterr() == ("", "")
+
+
+def test_the_warning_about_trust_stays_short():
+    warning = describe_untrusted("app", [f"hook {number}: {'echo; ' * 500}" for number in range(20)])
+
+    assert (len(warning) < 800, warning.endswith("and 14 more.")) == (True, True)

@@ -20,6 +20,7 @@ from tierline.channels.acp.request_parser import (
     parse_prompt,
 )
 from tierline.channels.acp.session import ACPSession
+from tierline.channels.common.questions import describe_untrusted
 from tierline.coding.agent_setup import read_origin
 from tierline.coding.project import CodingProject
 from tierline.coding.session import CodingSession, list_project_sessions
@@ -149,7 +150,7 @@ class ACPServer:
 
         def refuse(subject: Path, powers: list[str]) -> bool:
             warnings.append(
-                f"{subject} is not trusted, so these settings are left out: {'; '.join(powers)}. "
+                f"{describe_untrusted(subject, powers)} "
                 "To use them, run `tierline trust` there and start a new conversation."
             )
             return False

@@ -2,6 +2,7 @@
 
 import difflib
 import getpass
+import re
 import sys
 from contextlib import suppress
 
@@ -13,6 +14,8 @@ from tierline.foundation.models.model import provider_of
 from tierline.foundation.models.providers.catalogue import ProviderCatalogue
 
 MAX_KEY_BYTES = 16_384
+_MAKERS = {"claude": "anthropic", "chatgpt": "openai", "gpt": "openai", "codex": "openai", "google": "gemini"}
+_ASSIGNMENT_OR_QUOTES = re.compile(r"""[A-Z0-9_]*(KEY|TOKEN)=.|["'`]""")
 
 
 def ask_for_provider(screen: ConsoleScreen, catalogue: ProviderCatalogue) -> str:
@@ -49,7 +52,7 @@ def checked_provider(catalogue: ProviderCatalogue, typed: str) -> str:
     """What was typed is not repeated, as it may be a key."""
     name = provider_of(typed)
     if name != "local" and name not in catalogue.entries:
-        near = difflib.get_close_matches(name[:64], catalogue.entries, n=1)
+        near = [_MAKERS[name]] if name in _MAKERS else difflib.get_close_matches(name[:64], catalogue.entries, n=1)
         advice = f"Did you mean {near[0]}?" if near else "`tierline models` lists them."
         raise UsageError(f"There is no such provider. {advice}")
     if name == "local" or not catalogue.entries[name].key_names:
@@ -66,4 +69,6 @@ def _read_key(provider: str) -> str:
         raise UsageError("No key was given, so nothing is stored.")
     if len(data) > MAX_KEY_BYTES or not (key.isascii() and key.isprintable()) or " " in key:
         raise UsageError(f"That is not a key: a key is one word of at most {MAX_KEY_BYTES:,} ASCII characters.")
+    if _ASSIGNMENT_OR_QUOTES.match(key):
+        raise UsageError("Give the key alone, with no variable's name and no quotes. Nothing is stored.")
     return key

@@ -21,6 +21,7 @@ from tierline.foundation.text.escaping import escape_controls
 from tierline.governance.policy.suggested_rules import describe_rules
 from tierline.orchestration.views.question_view import FormField, QuestionView
 
+NAMED_SETTINGS = 6  # In the warning about a folder that is not trusted. The question lists them all.
 _FILE_MODE_CHANGE = re.compile(r"^[ \t]*new (mode|file mode \d*755)", re.MULTILINE)
 
 
@@ -155,9 +156,12 @@ def ask_for_trust(screen: ConsoleScreen, path: object, settings: list[str]) -> b
         with suppress(EOFError):
             if screen.ask("  Trust it from now on? [y/N]: ").lower() in ("y", "yes"):
                 return True
-    screen.problem(
-        "warning",
-        f"{path} is not trusted, so these settings are left out: {'; '.join(settings)}. "
-        "To use them, run `tierline trust` there, or name its tierline.toml with --config.",
-    )
+    screen.problem("warning", f"{describe_untrusted(path, settings)} To use them, run `tierline trust` there.")
     return False
+
+
+def describe_untrusted(path: object, settings: list[str]) -> str:
+    shown = [abbreviate(setting) for setting in settings[:NAMED_SETTINGS]]
+    if more := len(settings) - len(shown):
+        shown.append(f"and {more} more")
+    return f"{path} is not trusted, so these settings are left out: {'; '.join(shown)}."

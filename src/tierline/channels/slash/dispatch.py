@@ -87,6 +87,8 @@ def _complete_name(start: str, commands: dict[str, SlashCommand]) -> str:
     matches = [name for name in commands if name.startswith(start)]
     if len(matches) == 1 and matches[0] in BUILT_IN_COMMANDS:
         return matches[0]
+    if start in ("login", "logout"):
+        raise UsageError(f"There is no /{start}. Run `tierline {start}` in your shell.")
     close = matches[:5] or difflib.get_close_matches(start[:40], commands, 1)
     advice = f"Did you mean /{' or /'.join(close)}?" if close else "/help lists them."
     raise UsageError(f"There is no /{start:.40}. {advice}")

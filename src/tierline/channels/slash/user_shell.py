@@ -69,6 +69,8 @@ class _LinePrinter:
 async def run(host: SlashCommandHost, command: str) -> None:
     if not command:
         raise UsageError("Put a command after the !, as in !git status.")
+    if re.fullmatch(r"(cd|export)(\s[^;&|\n]*)?", command):
+        raise UsageError("That would not last, since each ! command has its own shell. Join them, as in !cd src && ls.")
     printer = _LinePrinter(lambda text: host.show(styled_text(text), compact=True))
     output = ProcessOutputBuffer(MAX_NOTED_OUTPUT // 3, MAX_NOTED_OUTPUT * 2 // 3)
     process = _start(command, host.coding.root or Path.cwd())

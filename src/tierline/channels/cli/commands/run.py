@@ -25,7 +25,6 @@ from tierline.channels.cli.options import (
 from tierline.channels.cli.run_driver import build_session, drive_run, find_session
 from tierline.channels.common.mentions import ExpandedMessage, expand_mentions
 from tierline.channels.common.screen import ConsoleScreen
-from tierline.channels.slash.dispatch import prepare_message
 from tierline.coding import output_schema
 from tierline.coding.agent_setup import read_origin
 from tierline.coding.session import CodingSession
@@ -86,6 +85,11 @@ def run(goal: str, **given: Any) -> int:
     goal = checked_text(goal, "The goal")
     session = _open_session(screen, flags)
     has_warned = _warn_of_unread_input(screen, flags, is_last_chance=False)
+    if goal.startswith("/"):
+        from tierline.channels.slash.dispatch import is_prompt_command
+
+        if is_prompt_command(goal, session):
+            screen.problem("warning", "`run` sends a /command as plain text. To run the command, use `tierline -p`.")
     message = ExpandedMessage(goal)
     if "@" in goal and session.reads_are_free:  # A script's goal may quote anyone's text.
         warn = partial(screen.problem, "warning")
@@ -98,6 +102,8 @@ def run(goal: str, **given: Any) -> int:
 
 def print_answer(flags: GoalFlags, goal: str) -> int:
     """`tierline -p`. What is piped goes as a file, which the model gets whole and in which no @ names anything."""
+    from tierline.channels.slash.dispatch import prepare_message
+
     screen = ConsoleScreen()
     has_goal = goal.strip() not in ("", "-")
     is_piped = standard_input.is_redirected()

@@ -72,7 +72,7 @@ class CLIRenderer:
                 self.has_printed_answer = True
             case "reasoning":
                 screen.aside(f"{message.path} thinks", f"{indent}thinking: ", change.delta)
-            case "retracted":
+            case "retracted" if self._stream_answer or not message.is_root:
                 screen.line((f"{indent}(the text above is taken back)", "dim"))
             case "completed" if reply := message.reply:
                 if not (message.is_root and reply.stop == "pause"):  # The next reply goes on with a paused one.
