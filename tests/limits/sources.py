@@ -366,8 +366,11 @@ SOURCES = {
     "Configuration: A settings file of Claude Code": [
         "config.compat.claude_settings: MAX_BYTES, MAX_BYTES_WITH_COMMENTS"
     ],
+    "Configuration: Rules or folders in one list of that file; a rule": [
+        "config.compat.claude_settings: MAX_ITEMS",
+        "config.compat.claude_rules: MAX_RULE_CHARS",
+    ],
     "Configuration: `~/.claude.json`": ["config.unused_files: MAX_CLAUDE_STATE_BYTES"],
-    "Configuration: Rules or folders in one list of that file": ["config.compat.claude_settings: MAX_ITEMS"],
     "Policy: Rules": ["governance.policy.policy: MAX_RULES"],
     "Policy: A condition": ["governance.policy.conditions: MAX_LENGTH, MAX_DEPTH"],
     "Policy: An example, or a call to explain": ["governance.policy.arguments: MAX_CALL"],

@@ -124,7 +124,14 @@ costly(
     lambda n: settings("{" + ",".join(f'"a":{{"{at}":1}}' for at in range(n // 17)) + "}"),
 )
 costly("settings long variable", SETTINGS, 0, lambda n: settings(filled(n, ":", '{"env": {"A": "://', '"}}')))
-costly("settings long rule", SETTINGS, 0, lambda n: rules(1, filled(n - 40, " ", "Bash(a", "b)")))
+trial(
+    "settings long rule",
+    RULES,
+    1,
+    "it has more than",
+    lambda n: rules(1, filled(n - 2, " ", "Bash(a") + "b)"),
+    times=25,
+)
 costly(
     "settings long hook",
     SETTINGS,

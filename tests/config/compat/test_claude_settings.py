@@ -53,6 +53,7 @@ def test_an_allowed_command_runs_and_no_other(rule, allowed, other):
         ("Bash(git push*--force*)", "ls; env git push origin --force"),
         ("Bash(> /dev/*)", "> /dev/sda"),
         ("bash(sudo*)", "sudo make"),
+        ("Bash(git\N{NO-BREAK SPACE}push:*)", "git push"),
     ],
 )
 def test_a_denied_command_is_denied_without_trust_and_others_run(rule, command):
@@ -326,3 +327,9 @@ def test_trust_in_a_bare_subfolder_means_the_repository_and_inspect_gives_each_s
     assert found["rules"] == [{"verdict": "allow", "rule": "Bash(make)", "file": str(file)}]
     assert found["hooks"] == [{"hook": "Stop runs sh check.sh", "file": str(file)}]
     assert f"The trust in {folder} still holds" in tierline("trust", "--revoke").stderr
+
+
+def test_a_denied_path_is_denied_however_its_accents_are_stored():
+    settings(deny=["Read(./cafe\N{COMBINING ACUTE ACCENT}/**)"])
+
+    assert verdict(start(), "read_file", path="caf\N{LATIN SMALL LETTER E WITH ACUTE}/menu") == "deny"

@@ -17,6 +17,8 @@ from tierline.core.policy import Verdict
 from tierline.governance.policy.rule import Rule
 from tierline.governance.policy.shell_rules import SHELL_TOOL, parse_command_argument, parse_shell_rule
 
+MAX_RULE_CHARS = 10_000
+
 _EDIT_TOOLS = ("write_file", "edit_file", "apply_patch")
 _TOOLS = {
     **{name: tuple(tools) for name, tools in TOOLS_BY_FOREIGN_NAME.items()},
@@ -64,6 +66,8 @@ class ClaudeRuleTranslator:
 
     def translate(self, verdict: Verdict, text: str) -> ImportedRule:
         """Raises `UntranslatableRuleError`."""
+        if len(text) > MAX_RULE_CHARS:
+            raise UntranslatableRuleError(f"it has more than {MAX_RULE_CHARS:,} characters")
         if not (found := _RULE.fullmatch(text.strip())):
             raise UntranslatableRuleError("it is not of the form Tool or Tool(pattern)")
         try:
@@ -169,6 +173,8 @@ def _mcp_rule(source: ImportedRule, name: str, pattern: str) -> ImportedRule:
 def _command_rule(source: ImportedRule, pattern: str) -> ImportedRule:
     if _SHELL_PARAMETER.match(pattern) and not pattern.endswith(":*"):
         raise UntranslatableRuleError("the shell has other parameters here")
+    if source.verdict != "allow":  # A rule that was copied from a web page would otherwise restrict nothing.
+        pattern = pattern.replace("\N{NO-BREAK SPACE}", " ")
     pattern = re.sub(r"\s*:\*$", " *", pattern)
     # There a wildcard also stands for spaces, and here for a part of one word.
     words = f"{pattern} *" if re.search(r"\S\*$", pattern) else pattern

@@ -36,9 +36,9 @@ _RESTRICTING_KEYS = (
 )
 _CLAUDES_OWN_VARIABLE = re.compile(r"(ANTHROPIC|CLAUDE|OTEL|MCP|DISABLE|VERTEX)_|BASH_(DEFAULT|MAX)_|MAX_\w+_TOKENS$")
 _SECRET_VARIABLE = re.compile(r"(?i)(KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH|HEADERS|PAT)(_|$)(?<!PATH)")
-_STRING = r'"(?:[^"\\\n]|\\.)*+"?'  # With no closing quote required, it is passed over only once.
+_STRING = r'(?<!\\)"(?:[^"\\\n]|\\.)*+"?'  # With no closing quote required, it is passed over only once.
 _RESTRICTING_LIST = re.compile(rf'"(deny|ask)"\s*+:?\s*+\[((?:{_STRING}|[^\]:])*+)', re.IGNORECASE)
-_URL_WITH_PASSWORD = re.compile(r"://[^/\s]*:[^/\s]*@")
+_URL_WITH_PASSWORD = re.compile(r"://[^/\s:]*:[^/\s]*@")
 
 
 @dataclass
@@ -224,14 +224,14 @@ def _by_lower_case(table: dict[str, Any]) -> dict[str, Any]:
     return _join_repeated_keys([(key.lower(), value) for key, value in table.items()])
 
 
-def _join_repeated_keys(pairs: Any) -> dict[str, Any]:
+def _join_repeated_keys(pairs: Any, into: dict[str, Any] | None = None) -> dict[str, Any]:
     """A second "deny" must not drop the rules of the first."""
-    joined: dict[str, Any] = {}
+    joined = {} if into is None else into
     for key, value in pairs:
         if isinstance(joined.get(key), dict) and isinstance(value, dict):
-            joined[key] = _join_repeated_keys([*joined[key].items(), *value.items()])
+            _join_repeated_keys(value.items(), joined[key])
         elif key.lower() in ("deny", "ask") and isinstance(joined.get(key), list) and isinstance(value, list):
-            joined[key] = [*joined[key], *value]
+            joined[key] += value
         else:
             joined[key] = value
     return joined

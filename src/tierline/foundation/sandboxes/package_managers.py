@@ -23,7 +23,7 @@ _LOCATION = re.compile(r"cache|prefix|config_file|(user|global)config|store.dir|
 _SECRET_NAME = re.compile(r"auth|token|passw|secret|credential|username|key|otp|client.cert", re.IGNORECASE)
 _SECRET_VALUE = re.compile(r"PRIVATE KEY|[?&]\w*(token|key|sig\w*)=", re.IGNORECASE)
 _ADDRESS_WITH_USER = re.compile(r"(?<=://)[^/\s]*@")
-_CERTIFICATE_SETTING = re.compile(r"^\s*(?:cafile|cert|cainfo)\s*[=:]\s*[\"']?([^\"'\r\n]+)", re.MULTILINE)
+_CERTIFICATE_SETTING = re.compile(r"^[ \t]*(?:cafile|cert|cainfo)\s*[=:]\s*[\"']?([^\"'\r\n]+)", re.MULTILINE)
 _SETTINGS_VARIABLES = {
     ".npmrc": "NPM_CONFIG_USERCONFIG",
     ".config/pip/pip.conf": "PIP_CONFIG_FILE",

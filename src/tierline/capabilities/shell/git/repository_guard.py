@@ -168,7 +168,7 @@ class GitDirGuard:
             if real_path(file) != file or not _is_small_file(file):
                 yield guard.set_aside(file)
                 continue
-            known = self._steps.get(file, b"").split(b"\n")
+            known = set(self._steps.get(file, b"").split(b"\n"))
             lines = _read(file).split(b"\n")
             kept = [line for line in lines if line in known or not line or not pattern.match(line)]
             if kept != lines:

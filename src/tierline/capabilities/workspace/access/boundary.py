@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -240,4 +241,4 @@ def fold_path(path: Path) -> Path:
 
 def fold_name(name: str) -> str:
     """One spelling for names that macOS or Windows take for the same: .GIT, `.git.` and .git:stream are all .git."""
-    return name.casefold().partition(":")[0].rstrip(". ")
+    return unicodedata.normalize("NFC", name.casefold()).partition(":")[0].rstrip(". ")
