@@ -156,7 +156,12 @@ async def test_a_run_that_asks_nothing_stays_in_the_sandbox_and_reaches_its_end(
     ]
 
 
-async def test_a_flag_lets_a_script_commit(opened, folder):
+async def test_a_script_is_told_the_flag_that_lets_it_commit(opened, folder):
+    events = [event async for event in (await opened(yes=True)).stream(f"CALLS {json.dumps([COMMIT])}")]
+    assert [event.text.rpartition("give ")[2] for event in events if event.type == "warning"] == ["--allow shell+git."]
+    with pytest.raises(UsageError, match=r"Write shell\(git commit \*\)"):
+        await opened(allow=("Bash(git commit:*)",))
+
     assert await work(await opened(yes=True, allow=("shell+git",)), [COMMIT]) == []
     assert last_commit(folder) == "Empty"
 

@@ -146,8 +146,12 @@ def is_routine(question: Question, labels: Set[str]) -> bool:
     return question.cause == "policy" and not question.roles and "unconfined" not in labels
 
 
+def granting_flag(access: SandboxAccess) -> str:
+    if access.everything:
+        return "--sandbox off"
+    return f"--add-dir {access.folders[0]}" if access.folders else f"--allow shell+{'+'.join(access.items)}"
+
+
 def _denial_reason(access: SandboxAccess) -> str:
-    flag = f"--allow shell+{'+'.join(access.items)}"
-    if access.everything or access.folders:
-        flag = "--sandbox off" if access.everything else f"--add-dir {access.folders[0]}"
-    return f"Nobody is there to approve more than the sandbox gives. Say that the user can run again with {flag}."
+    advice = f"Say that the user can run again with {granting_flag(access)}."
+    return f"Nobody is there to approve more than the sandbox gives. {advice}"

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tierline.capabilities.workspace import Workspace
-from tierline.coding.automatic_answers import AutomaticAnswers
+from tierline.coding.automatic_answers import AutomaticAnswers, granting_flag
 from tierline.core.context import Context
 from tierline.core.messages import ToolCall
 from tierline.core.plugin import Plugin
@@ -33,6 +33,9 @@ class SandboxAccessPlugin(Plugin):
         needed = _beyond_sandbox(tool, SandboxAccess.of_call(call.arguments) | infer_access(call.arguments))
         arguments = plain | {ACCESS_ARGUMENT: needed} if needed else plain
         if needed and not asked and self._would_stop_command(tool, plain, arguments):
+            if self._permissions.decide(tool, plain).verdict != "deny":
+                flag = granting_flag(SandboxAccess.of_call(arguments))
+                ctx.warn(f"A command may need more than the sandbox gives. To allow that, give {flag}.")
             arguments = plain
         return ToolCall(call.name, arguments, call.id)
 

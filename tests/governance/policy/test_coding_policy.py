@@ -236,6 +236,7 @@ def test_what_a_command_needs_is_inferred(command, access):
         ("python fix.py", [], ["shell(python fix.py)"]),
         ("rm -rf build", [], ["shell(rm -rf build)"]),
         ("npm install left-pad", ["network"], ["shell+network(npm install *)"]),
+        ("git branch -D old", ["git"], ["shell+git(git branch -D old)"]),
         ("git push", ["all"], []),
         ("make", ["/srv"], []),
     ],
@@ -256,7 +257,16 @@ def test_staging_for_a_session_covers_the_commit_and_nothing_that_discards_work(
         return rules_cover_call(rules, "shell", {"command": command, "access": ["git"]}, reads_are_free=True)
 
     assert all(
-        map(covered, [MESSAGE, PIPED_MESSAGE, "git switch -c fix", "git add -A && git commit -m x && git log -1"])
+        map(
+            covered,
+            [
+                MESSAGE,
+                PIPED_MESSAGE,
+                "git branch topic",
+                "git switch -c fix",
+                "git add -A && git commit -m x && git log -1",
+            ],
+        )
     )
     assert not any(map(covered, ["git checkout -b x -f", "git switch -c x --discard-changes", "git mv --force a b"]))
     assert not any(map(covered, ["git reset --hard", "git checkout .", "git -c alias.x=!sh x", "git branch -D main"]))

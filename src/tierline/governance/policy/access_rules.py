@@ -17,6 +17,7 @@ from tierline.governance.policy.shell_rules import SHELL_TOOL, ShellRule, parse_
 
 _ACCESS_RULE = re.compile(rf"\s*{SHELL_TOOL}((?:\+[^+(\s]*)+)\s*(\(.*)?", re.IGNORECASE | re.DOTALL)
 _FORCING_GIT_OPTION = re.compile(r"-[a-z]*f[a-z]*|--(fo|disc|upl|exe)\S*( .*)?", re.DOTALL)
+_CHANGING_BRANCH_OPTION = re.compile(r"-.*", re.DOTALL)  # With no option, it can only make a new branch.
 # How models pass a message of several lines. With its delimiter quoted, bash expands nothing in it.
 # Inside a substitution, it also ends at a line that begins with the delimiter and has a closing parenthesis.
 _HEREDOC = r"""<<'(\w{1,40})'\n(?:(?!\1(?:\n|[^\n]*\)))[^\n]*+(?<!\\)\n)*+\1"""
@@ -36,7 +37,8 @@ class AccessRule:
         if not self.command:
             return True
         further = words[len(self.command.words) :] if self.access and words[0] == "git" else ()
-        is_forced = any(_FORCING_GIT_OPTION.fullmatch(word) for word in further if word)
+        forcing = _CHANGING_BRANCH_OPTION if words[1:2] == ("branch",) else _FORCING_GIT_OPTION
+        is_forced = any(forcing.fullmatch(word) for word in further if word)
         return self.command.allows(words) and not is_forced
 
 

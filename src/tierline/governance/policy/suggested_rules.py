@@ -7,7 +7,13 @@ from typing import Any
 
 from tierline.core.errors import UsageError
 from tierline.core.tools import LEGAL_NAME
-from tierline.governance.policy.access_rules import find_covering_rules, parse_access_rule, plain_commands, rule_text
+from tierline.governance.policy.access_rules import (
+    AccessRule,
+    find_covering_rules,
+    parse_access_rule,
+    plain_commands,
+    rule_text,
+)
 from tierline.governance.policy.read_only_commands import is_read_only_command
 from tierline.governance.policy.sandbox_access import ACCESS_ARGUMENT, ACCESS_TOOLS, SandboxAccess
 from tierline.governance.policy.shell_parser import CommandWords
@@ -15,7 +21,7 @@ from tierline.governance.policy.shell_rules import SHELL_TOOL, parse_shell_rule
 
 EDIT_TOOLS = ("edit_file", "write_file", "apply_patch")
 # Whoever allows one of these for a session means to let a commit be made.
-COMMIT_COMMANDS = ("git add", "git commit", "git mv", "git switch -c", "git checkout -b")
+COMMIT_COMMANDS = ("git add", "git commit", "git mv", "git branch", "git switch -c", "git checkout -b")
 
 _CHECKERS = "pytest|unittest|mypy|pyright|ruff|black|flake8|pylint|tox|nox|tsc|eslint|prettier|jest|vitest|mocha|rspec"
 # Whoever allows one of these means it with any arguments. Any other command is remembered word for word.
@@ -25,7 +31,7 @@ _COMMON_PREFIX = re.compile(
     r"|cargo (build|check|clippy|fmt|test|add|fetch)|go (build|test|vet|fmt|get|mod tidy)|dotnet (build|test)"
     r"|(npm|pnpm|yarn|bun) (test|t|install|i|ci|add|run [\w:-]+)|uv (add|sync|lock|pip install)"
     r"|([\w./-]*/)?(python[\d.]* -m )?pip3? install|(make|just|mvn|gradle|\./gradlew|\./mvnw) [a-z][\w:-]*"
-    r"|git (status|diff|log|show|blame|ls-files|rev-parse|add|commit|mv|fetch|switch -c|checkout -b)"
+    r"|git (status|diff|log|show|blame|ls-files|rev-parse|add|commit|mv|branch|fetch|switch -c|checkout -b)"
     r"|ls|pwd|cat|head|tail|wc|grep|echo|which|cd|mkdir"
 )
 _MAX_PREFIX_WORDS = 5
@@ -38,7 +44,7 @@ def suggest_allow_rules(tool: str, arguments: dict[str, Any], *, reads_are_free:
     access = SandboxAccess.of_call(arguments)
     segments = plain_commands(arguments)
     needing = [words for words in segments if not (reads_are_free and is_read_only_command(words))]
-    patterns = [_pattern_for(words) for words in needing or segments]
+    patterns = [_pattern_for(words, access) for words in needing or segments]
     if access.everything or access.folders or not all(patterns):
         return []
     return list(dict.fromkeys(rule_text(pattern, access) for pattern in patterns))
@@ -81,19 +87,29 @@ def rules_cover_call(
 
 def check_allow_rule(rule: str) -> None:
     """Raises `UsageError` for one that is malformed."""
+    check_spelling(rule)
     if not (parse_access_rule(rule) or parse_shell_rule(rule) or LEGAL_NAME.fullmatch(rule)):
         raise UsageError(f"{rule!r:.100} is no rule. Give a tool's name, shell(npm test *) or shell+git(git commit *).")
+
+
+def check_spelling(rule: str) -> None:
+    """Raises `UsageError` for a command's rule as Claude Code spells it, which here would match nothing."""
+    if found := re.fullmatch(r"Bash(?:\((.*?)(:\*)?\))?", rule.strip()):
+        command = f"({found[1]}{' *' if found[2] else ''})" if found[1] else ""
+        raise UsageError(f"The tool for commands is {SHELL_TOOL}. Write {SHELL_TOOL}{command:.200}.")
 
 
 def _commit_rules() -> list[str]:
     return [rule_text(f"{command} *", SandboxAccess(git=True)) for command in COMMIT_COMMANDS]
 
 
-def _pattern_for(segment: CommandWords) -> str:
+def _pattern_for(segment: CommandWords, access: SandboxAccess) -> str:
     words = [word for word in segment if word is not None and "*" not in word]
     for length in range(1, _MAX_PREFIX_WORDS + 1):
         prefix = words[:length]
         is_plain = list(segment[:length]) == prefix and not any(" " in word for word in prefix)
         if is_plain and _COMMON_PREFIX.fullmatch(" ".join(prefix)):
-            return f"{' '.join(prefix)} *"
+            pattern = f"{' '.join(prefix)} *"
+            if AccessRule("", access, parse_shell_rule(f"{SHELL_TOOL}({pattern})")).allows(segment):
+                return pattern
     return shlex.join(words) if len(words) == len(segment) else ""
