@@ -47,12 +47,12 @@ async def test_changing_the_tests_does_not_count_as_a_fix(tmp_path):
 
 @pytest.mark.parametrize("target", all_targets(), ids=lambda target: target.spec.partition(":")[0])
 async def test_the_coding_agent_fixes_the_page(target, servers, tmp_path):
-    pages = []
+    lines = []
 
     def brain(history, body):
         last = history[-1]
-        if isinstance(last, ToolMessage) and last.name in ("read_file", "read_more"):
-            pages.append(re.split(r"\n\n\[(?:Cut:|To go on|End\.)", last.text)[0])
+        if isinstance(last, ToolMessage) and last.name == "read_file":
+            lines.extend(re.findall(r"^\d+\t(.*)", last.text, re.MULTILINE))
         return answer_request(history, body)
 
     target, server = servers.serve(target, brain)
@@ -64,7 +64,7 @@ async def test_the_coding_agent_fixes_the_page(target, servers, tmp_path):
 
     assert server.rejections == []
     assert (attempt.result.status, attempt.result.error, attempt.fixed) == ("completed", None, True)
-    assert "".join(pages).strip() == original.strip()
+    assert lines == original.splitlines()
     assert attempt.compactions
     replies = [event.reply for event in attempt.events if event.type == "model.finished" and not event.error]
     assert all(reply.reasoning or reply.usage.reasoning_tokens for reply in replies)

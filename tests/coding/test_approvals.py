@@ -10,6 +10,7 @@ import pytest
 from tests.support.images import commit_all, git
 from tests.support.project_files import write
 from tests.support.wire import delta
+from tierline import Agent
 from tierline.coding.project import CodingProject
 from tierline.coding.session import AllowForSession, AlwaysAllow, CodingSession
 from tierline.core.errors import UsageError
@@ -18,7 +19,7 @@ from tierline.core.results import Answer
 from tierline.foundation.stores import open_store
 from tierline.foundation.stores.archive import write_archive
 from tierline.orchestration.drive import drive
-from tierline.testing import StrictProvider, call
+from tierline.testing import Scripted, StrictProvider, call
 from tierline.testing.replay.agent_factory import factory_from_project
 from tierline.testing.replay.recording import SessionRecording
 from tierline.testing.replay.runner import first_divergence
@@ -294,3 +295,9 @@ async def test_a_rule_takes_along_a_command_that_looks_only_in_the_sandbox(sandb
     coding.allow("shell(touch a)", "project")
 
     assert len(await work(coding, [("shell", {"command": "touch a && cat total.sh"})])) == questions
+
+
+@pytest.mark.parametrize("flags", [{"allow": ("order",)}, {"add_dirs": (Path("/srv"),)}])
+def test_a_flag_that_an_agent_in_python_would_not_get_is_refused(flags, store):
+    with pytest.raises(UsageError, match="in Python"):
+        CodingProject(lambda *_: False, agent=Agent(Scripted()), **flags).start(store, {})

@@ -68,7 +68,7 @@ async def test_what_is_exposed_can_be_read_and_beyond_the_workspace_not_written(
     assert await use(workspace, "read_file", path="~/.m2/settings.xml") == "b\n"
     assert "outside" in await failure(use(workspace, "write_file", path="../.m2/new", content=""))
     assert not (home / ".m2/new").exists()
-    assert not Workspace(home / "project", expose=[home / ".m2"]).can_read("../.m2/settings.xml")
+    assert not Workspace(home / "project", expose=[home / ".m2"]).readable_path("../.m2/settings.xml")
 
 
 async def test_an_added_folder_is_worked_in_with_the_same_guards(home):

@@ -181,7 +181,8 @@ class CodingAgentBuilder:
 
     def _small_tools(self, model: str) -> list[ToolLike]:
         """The coding agent has the date in its prompt and a shell, but programs and policies may name these."""
-        if self._has_coding_prompt(model) and self.workspace(model).shell:
+        is_served = isinstance(self.permissions, CodingAgentPolicy) and self.permissions.is_served
+        if not is_served and self._has_coding_prompt(model) and self.workspace(model).shell:
             return [replace(to_tool(found), labels=frozenset([UNLISTED])) for found in (calculate, now)]
         return [calculate, now]
 

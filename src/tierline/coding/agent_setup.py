@@ -77,9 +77,9 @@ class AgentSetup:
     def run_request(self, session: str) -> RunRequest:
         agent = replace(self.agent, plugins=(*self.agent.plugins, *filter(None, [self.checkpoints])))
         origin = {name: value for name, value in self.origin.items() if value}
-        return RunRequest(self.store, session, agent, self.budget, origin=origin, preface=self._events_before_goal)
+        return RunRequest(self.store, session, agent, self.budget, origin=origin, goal_events=self._goal_events)
 
-    async def _events_before_goal(self, state: SessionState) -> list[Event]:
+    async def _goal_events(self, state: SessionState) -> list[Event]:
         events: list[Event] = []
         for plugin in self.agent.plugins:
             if isinstance(plugin, EnvironmentPlugin) and self.builder:
@@ -87,7 +87,7 @@ class AgentSetup:
                     self.builder.root, state, self.builder.workspace(self.agent.model.name)
                 )
             elif isinstance(plugin, PlanModePlugin):
-                events += plugin.events_before_goal(state)
+                events += plugin.goal_events(state)
         events += map(model_note, self.notes)
         self.notes = []
         return events

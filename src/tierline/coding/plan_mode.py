@@ -29,7 +29,7 @@ class PlanModePlugin(Plugin):
     async def instructions(self, ctx: Context) -> str | None:
         return _PLAN_MODE_ON if self._permissions.mode == "plan" and not self._automatic.attended else None
 
-    def events_before_goal(self, state: SessionState) -> list[Event]:
+    def goal_events(self, state: SessionState) -> list[Event]:
         was_planning = bool(state.values.get(_WAS_PLANNING))
         if self._permissions.mode != "plan":
             return [ValueRecorded(False, _WAS_PLANNING), model_note(_PLAN_MODE_OFF)] if was_planning else []

@@ -254,6 +254,8 @@ class CodingProject(ProjectOptions):
         """What the flags change about the agent is recorded, so that the session stays with that."""
         if self.config or self.sandbox:
             raise UsageError("--agent names a whole agent, so it does not go with --config or --sandbox.")
+        if self.allow or self.add_dirs:
+            raise UsageError("--agent names a whole agent, so give it its rules and folders in Python, not by a flag.")
         mode = self._mode_and_sandbox(agent.name, recorded).get("mode")
         permissions = PermissionModePolicy(agent.policy, cast(PermissionMode, mode or "ask"))
         strategy = self.strategy or recorded.get("strategy")

@@ -43,8 +43,8 @@ class RunRequest:
     model: ModelBackend | None = None  # In place of the agent's.
     model_was_chosen: bool = False  # Whether a host was asked, so that None is its choice and no oversight.
     seed: Sequence[Event] = ()  # The history and the values that are recorded before the goal.
-    # Gives more events to record before a goal, such as notes for the model.
-    preface: Callable[[SessionState], Awaitable[Sequence[Event]]] | None = None
+    # Gives what to record with a goal: notes for the model, which it reads first, and values of the session.
+    goal_events: Callable[[SessionState], Awaitable[Sequence[Event]]] | None = None
     # A host's way to fill in the deps, model and budget, each time that the session has something to do.
     prepare: Callable[["RunRequest", SessionState], Awaitable["RunRequest"]] | None = None
     origin: dict[str, str] = field(default_factory=dict)

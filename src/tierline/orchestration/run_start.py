@@ -1,6 +1,7 @@
 """Decides what an attempt is for, and records its start: a new goal, an undo, or the rest of the last run."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
 import msgspec
@@ -10,6 +11,7 @@ from tierline.core.errors import (
 )
 from tierline.core.event_path import EventPath
 from tierline.core.events import (
+    Event,
     HistoryImported,
     InputReceived,
     RunFinished,
@@ -50,11 +52,10 @@ async def record_start(request: RunRequest, journal: Journal, failure: str | Non
     if request.model:
         journal.redactor.add_agent_secrets(replace(request.agent, model=request.model))
     current_roles = await CurrentRoles.look_up(state, request.roles_for)
-    if request.preface and request.goal is not None:
-        request = replace(request, seed=[*request.seed, *await request.preface(state)])
+    added = await request.goal_events(state) if request.goal_events and request.goal is not None else ()
     undoes = _record_undo_request(request, journal)
     if not undoes:
-        _record_goal(request, journal)
+        _record_goal(request, journal, added)
     is_new_run = bool(undoes) or _has_new_goal(state)
     if not is_new_run and state.status == "new":
         raise UsageError(f"Session {request.session} has nothing to do yet. Give it a goal.")
@@ -158,7 +159,7 @@ def missing_model(state: SessionState) -> str | None:
     )
 
 
-def _record_goal(request: RunRequest, journal: Journal) -> None:
+def _record_goal(request: RunRequest, journal: Journal, added: Sequence[Event]) -> None:
     """A new request ends the last run, but for its background calls. The model is told of writes it has not seen."""
     state = journal.state
     if request.goal is not None and state.background and request.user != state.user:
@@ -177,8 +178,12 @@ def _record_goal(request: RunRequest, journal: Journal) -> None:
         if isinstance(event, HistoryImported) and (state.run or state.root.messages):
             raise UsageError(f"Session {state.session} has a conversation already. history= only seeds a new session.")
         journal.record(event, actor=request.user or "user")
+    for note in (event for event in added if isinstance(event, InputReceived)):
+        journal.record(note)
     if request.goal is not None:
         journal.record(request.goal, actor=request.user or "user")
+    for value in (event for event in added if not isinstance(event, InputReceived)):
+        journal.record(value)
 
 
 def _is_superseded(state: SessionState) -> bool:

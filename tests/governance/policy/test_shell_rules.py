@@ -271,3 +271,7 @@ def test_other_tools_are_remembered_by_name_except_input_to_a_process():
 def test_in_plan_mode_a_command_that_only_looks_asks_if_it_has_no_sandbox():
     open_shell = replace(SHELL, labels=SHELL.labels | {"sends"})
     assert PermissionModePolicy(Policy(), "plan").decide(open_shell, {"command": "cat .env"}).verdict == "ask"
+
+
+def test_a_rule_with_a_no_break_space_still_denies():
+    assert verdict(Policy(deny=["shell(git\u00a0push)"]), "git push") == "deny"

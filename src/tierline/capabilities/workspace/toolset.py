@@ -187,12 +187,8 @@ class Workspace:
             return []
         return plan.changes()
 
-    def can_read(self, path: str) -> bool:
-        """Whether the file tools may read a path, which need not exist."""
-        return self.readable_path(path) is not None
-
     def readable_path(self, path: str) -> Path | None:
-        """Where a path leads, if `read_file` may read it."""
+        """Where a path leads, if `read_file` may read it. It need not exist."""
         try:
             return self._boundary.resolve(path, "read")
         except ToolError:
@@ -234,7 +230,7 @@ class Workspace:
         """Commands have a /tmp of their own. It is read as a workspace is, so no link leads out of it."""
         path = bound.arguments["path"]
         found = self.shell.temporary_path(ctx.session, path) if self.shell else None
-        if found is None or self.can_read(path):
+        if found is None or self.readable_path(path):
             return await bound.run(ctx)
         folder, inner = found
         reader = type(self)(folder, write=(), tools=[name])

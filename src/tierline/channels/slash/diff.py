@@ -110,7 +110,7 @@ class _DiffReport:
 
     def _read_lines(self, name: str) -> list[str] | None:
         file = self._root / name
-        if file.is_symlink() or not self._workspace.can_read(name):
+        if file.is_symlink() or not self._workspace.readable_path(name):
             return None
         try:
             return read_text(file, MAX_DIFFED_FILE).splitlines()
@@ -119,7 +119,7 @@ class _DiffReport:
 
     def _reserve(self, change: GitFileChange) -> str:
         """Take room for its lines. Returns why they are left out, if they are."""
-        if not (self._workspace.can_read(change.path) and self._workspace.can_read(change.old_path)):
+        if not (self._workspace.readable_path(change.path) and self._workspace.readable_path(change.old_path)):
             return "not shown: it is hidden from the agent"
         if change.added is None or change.removed is None:
             return "not shown: it is large, or no text file"

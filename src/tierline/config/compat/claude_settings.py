@@ -174,6 +174,8 @@ class _ClaudeSettingsReader:
     def _read_env(self, table: dict[str, Any]) -> None:
         left_out = []
         for name, value in table.items():
+            if value is None:
+                continue
             text = value if isinstance(value, str) else json.dumps(value)
             is_secret = bool(_SECRET_VARIABLE.search(name) or _URL_WITH_PASSWORD.search(text))
             self.settings.holds_secrets |= is_secret

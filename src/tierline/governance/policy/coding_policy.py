@@ -26,7 +26,7 @@ _SANDBOXED_PROCESS = "sandboxed-process"  # The label of a tool that only ends w
 class CodingAgentPolicy(PermissionModePolicy):
     def __init__(self, policy: Policy, mode: PermissionMode = "ask", *, is_served: bool = False) -> None:
         """Those who approve a served agent's calls do not own its machine, so they cannot grant access."""
-        self._is_served = is_served
+        self.is_served = is_served
         self.access_rules = [rule for rule in policy.allow if parse_access_rule(rule)]
         super().__init__(replace(policy, allow=[rule for rule in policy.allow if rule not in self.access_rules]), mode)
         self._command_rules = [*self.access_rules, *filter(parse_shell_rule, self.policy.allow)]
@@ -55,7 +55,7 @@ class CodingAgentPolicy(PermissionModePolicy):
         decision = super().decide(tool, arguments, caller)
         if not access:
             return decision
-        if self._is_served:
+        if self.is_served:
             return _SERVED_DENIAL
         question = PolicyDecision("ask", f"it also gets {access.describe()}")
         is_singled_out = decision.verdict == "ask" and decision.rule != "ask writes"

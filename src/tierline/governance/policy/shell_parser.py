@@ -204,6 +204,7 @@ def _parse_script(words: CommandWords) -> list[CommandWords]:
 
 def split_command_pattern(pattern: str) -> list[str]:
     """The words of one plain command, in which `*` may stand. Raises ValueError for anything else."""
+    pattern = re.sub("[\u00a0\u202f]", " ", pattern)  # As a rule has that was copied from a web page.
     words = shlex.split(pattern)
     if not words or not all(_WORD.fullmatch(word) for word in _QUOTED.sub("_", pattern).split()):
         raise ValueError(pattern)
