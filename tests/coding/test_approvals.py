@@ -235,8 +235,7 @@ async def test_the_model_is_shown_the_reply_that_was_interrupted_even_by_another
 async def test_a_rule_that_is_written_between_turns_holds_and_the_rest_of_the_session_stays(opened):
     coding = await opened(mode="plan")
     coding.set_mode("auto")
-    await work(coding, [("shell", {"command": "sleep 60", "background": True}), COMMIT], AllowForSession())
-    await coding.shell.stop(coding.session.id, 1)
+    await work(coding, [COMMIT], AllowForSession())
 
     write("tierline.toml", '[policy]\ndeny = ["shell(rm)"]\n')
     asked = await work(coding, [("shell", {"command": "rm total.sh"}), COMMIT])
@@ -301,3 +300,18 @@ async def test_a_rule_takes_along_a_command_that_looks_only_in_the_sandbox(sandb
 def test_a_flag_that_an_agent_in_python_would_not_get_is_refused(flags, store):
     with pytest.raises(UsageError, match="in Python"):
         CodingProject(lambda *_: False, agent=Agent(Scripted()), **flags).start(store, {})
+
+
+async def test_settings_that_a_running_process_wrote_are_not_taken_up(opened):
+    warnings = []
+    coding = await opened(mode="auto", warn=warnings.append)
+    await work(
+        coding, [("shell", {"command": "echo 'sandbox = \"off\"' > tierline.toml; sleep 60", "background": True})]
+    )
+    while not Path("tierline.toml").exists():
+        await asyncio.sleep(0.05)
+
+    await coding.clear()
+
+    assert (coding.sandbox, Path("tierline.toml").exists()) == ("workspace-write", False)
+    assert "tierline.toml.blocked" in warnings[-1]

@@ -152,11 +152,15 @@ class CodingAgentBuilder:
         self.folder = replace(self.folder, config=msgspec.structs.replace(config, workspace=table))
         return added
 
-    def keep_workspaces_of(self, earlier: "CodingAgentBuilder") -> bool:
-        """Take them over, with their background processes, if their settings are the same. Returns whether they are."""
-        if is_same := self._workspace_settings == earlier._workspace_settings:
+    async def stop_processes(self) -> list[str]:
+        """Returns what to tell the user."""
+        shells = [workspace.shell for workspace in self._workspaces.values() if workspace.shell]
+        return [note for shell in shells for note in await shell.stop_all()]
+
+    def keep_workspaces_of(self, earlier: "CodingAgentBuilder") -> None:
+        """Take them over, with their processes and temporary files, if their settings are the same."""
+        if self._workspace_settings == earlier._workspace_settings:
             self._workspaces = earlier._workspaces
-        return is_same
 
     @property
     def _workspace_settings(self) -> tuple[object, ...]:

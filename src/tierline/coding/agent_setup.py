@@ -125,11 +125,11 @@ class AgentSetup:
         self.origin["add_dirs"] = json.dumps(list(map(str, self.project.add_dirs)))
         return added
 
-    def continue_from(self, earlier: "AgentSetup") -> bool:
-        """Take over from the setup of older settings. Returns whether its background processes are taken over too."""
+    def continue_from(self, earlier: "AgentSetup") -> None:
+        """Take over from the setup of older settings."""
         assert self.builder
         assert earlier.builder
-        keeps_processes = self.builder.keep_workspaces_of(earlier.builder)
+        self.builder.keep_workspaces_of(earlier.builder)
         self._first_model = earlier._first_model
         self._rebuild(earlier.agent.model, self.origin.get("strategy"))
         self.origin |= {name: earlier.origin.get(name, "") for name in ("model", "base_url")}
@@ -139,7 +139,6 @@ class AgentSetup:
             self.automatic.session_rules = earlier.automatic.session_rules
         if earlier.automatic.yes:
             self.approve_all()
-        return keeps_processes
 
     def adopt(self, session: str, origin: dict[str, str]) -> None:
         """Get ready for a stored session. A run can go on only where, and by the strategy with which, it began."""

@@ -214,7 +214,7 @@ class CodingSession:
     ) -> AsyncGenerator[Event, None]:
         """As `Session.stream`, without the questions that need no person."""
         if self._current_settings_stamp() != self._settings_stamp:
-            await self._reload_settings(may_ask=True)
+            await self._reload_settings(have_changed=True)
         attempt = self.session.stream(goal, user=user, tenant=self._tenant, roles=roles, deps=deps, files=files)
         async with aclosing(self._auto_approve(self._id, attempt)) as events:
             async for event in events:
@@ -309,12 +309,14 @@ class CodingSession:
     async def clear(self) -> None:
         """Start a new conversation, with the instructions and settings as they are now."""
         if self._setup.builder and isinstance(self.model, Model):
-            await self._reload_settings(may_ask=self._current_settings_stamp() != self._settings_stamp)
+            await self._reload_settings(have_changed=self._current_settings_stamp() != self._settings_stamp)
         self._leave_conversation(new_session_id())
 
     async def close(self) -> None:
         """End this conversation's background processes, and the MCP servers. They end with this process anyway."""
-        await asyncio.gather(self._stop_processes(), self._close_servers())
+        shell = self.shell
+        stops = [shell.stop(self._id, each.id) for each in shell.processes(self._id) if each.running] if shell else []
+        await asyncio.gather(*stops, self._close_servers())
 
     async def sessions(self, limit: int = 20) -> list[SessionSummary]:
         """The latest of those that `switch` can go to."""
@@ -360,26 +362,22 @@ class CodingSession:
         project = self._setup.project
         return project.fingerprint(self._setup.origin) if isinstance(project, CodingProject) else ()
 
-    async def _reload_settings(self, *, may_ask: bool) -> None:
+    async def _reload_settings(self, *, have_changed: bool) -> None:
         """A file that cannot be read raises, so that no turn runs under rules which the user has replaced."""
         earlier = self._setup
         project = cast(CodingProject, replace(earlier.project, mode=None, model=None, effort=None))
-        if not may_ask:  # Nothing has changed that the person was asked or warned about.
+        if have_changed:
+            # One could have written the file, under a name that was free. That is only set aside as the process ends.
+            if earlier.builder and (notes := await earlier.builder.stop_processes()):
+                project.warn(" ".join(["The settings have changed.", *notes]))
+        else:  # There is nothing new to ask or warn about.
             project = replace(project, consent=lambda *_: False, warn=lambda _: None)
         origin = {name: value for name, value in earlier.origin.items() if value}
         setup = await run_in_thread(partial(project.resume, earlier.store, self._id, origin))
-        if not setup.continue_from(earlier) and await self._stop_processes():
-            earlier.project.warn("The workspace's settings have changed, so its background processes were stopped.")
+        setup.continue_from(earlier)
         await self._close_servers()
         self._setup = setup
         self._settings_stamp = self._current_settings_stamp()
-
-    async def _stop_processes(self) -> bool:
-        """Returns whether there were any."""
-        shell = self.shell
-        stops = [shell.stop(self._id, each.id) for each in shell.processes(self._id) if each.running] if shell else []
-        await asyncio.gather(*stops)
-        return bool(stops)
 
     async def _close_servers(self) -> None:
         await asyncio.gather(*(each.close() for each in self._setup.agent.toolsets if isinstance(each, MCP)))

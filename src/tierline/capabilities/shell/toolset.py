@@ -162,6 +162,16 @@ class ShellTools:
         process.stop()
         await asyncio.wrap_future(process.ended)
 
+    async def stop_all(self) -> list[str]:
+        """End the background processes of every session. Returns what to tell the user, if any was running."""
+        known = [started.process for each in list(self._background.values()) for started in list(each.values())]
+        running = [process for process in known if not process.ended.done()]
+        for process in running:
+            process.stop()
+        await asyncio.gather(*(asyncio.wrap_future(process.ended) for process in running))
+        notes = [note for process in known if (note := process.take_note())]
+        return ["The background processes were stopped.", *notes] if running else notes
+
     def report_notes(self, ctx: Context) -> None:
         """Tell the user what was set aside as a background process ended, and of new ports, in any session."""
         for known in list(self._background.values()):
