@@ -79,7 +79,9 @@ trial(
 )
 trial("runs waiting messages", "Runs: Messages waiting", 0, "messages waiting", waiting_messages, times=1)
 trial("runs calls in a reply", "Runs: Calls in one", 0, CUT, calls_in_a_reply, times=20)
-trial("runs signal", "Runs: A signal's", 0, "Send a reference", lambda n: early_signals(1, "x" * n), times=20)
+trial(
+    "runs signal", "Runs: A signal's", 0, "Send a reference|the limit is", lambda n: early_signals(1, "x" * n), times=20
+)
 trial("runs early signals", "Runs: Signals that", 0, "nothing has waited for", early_signals, times=1)
 trial("runs background calls", "Runs: Background", 0, CUT, background_calls, times=2)
 trial("runs depth", "Runs: Workflows", 0, "error: .*(deep|nested)", workflows_inside)

@@ -292,3 +292,17 @@ async def test_a_run_does_not_pause_while_nothing_outside_could_resume_it(monkey
     result = await Agent(Scripted(call("report"), "It is pending.", "It is ready."), tools=[report]).run("Report")
 
     assert (result.status, result.output) == ("completed", "It is ready.")
+
+
+async def test_the_limit_of_pending_calls_holds_within_one_reply(monkeypatch):
+    monkeypatch.setattr("tierline.orchestration.kernel.background.MAX_BACKGROUND_CALLS", 2)
+
+    @tool(background=True)
+    def ship(parcel: int) -> str:
+        return "Shipped."
+
+    model = Scripted([call("ship", parcel=number) for number in range(3)], "Asked.")
+
+    result = await Agent(model, tools=[ship], policy=Policy(ask=["ship"])).run("Ship them")
+
+    assert [question.arguments["parcel"] for question in result.questions] == [0, 1]

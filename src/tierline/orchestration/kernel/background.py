@@ -93,7 +93,9 @@ class BackgroundCalls:
         made = ((other.request.tool, other.request.arguments) for other in earlier if other.request)
         if (call.tool, call.arguments) in made:
             return "Not run, because the same call is still pending. Its result will come as a message."
-        if len(self._pending()) >= MAX_BACKGROUND_CALLS:
+        of_this_reply = (self._scope.state.calls[path] for path in self._conversation.calls if path in self._tasks)
+        starting = sum(not (other.is_deferred or other.result) for other in of_this_reply)
+        if len(self._pending()) + starting >= MAX_BACKGROUND_CALLS:
             return f"Not run: {MAX_BACKGROUND_CALLS} calls are pending, which is the limit. Wait for their results."
         return None
 
