@@ -118,7 +118,7 @@ async def test_a_rewound_conversation_goes_on_without_the_later_turns_and_the_or
 async def test_always_allow_is_remembered_for_that_project_alone_and_recorded_as_automatic(opened, folder, tmp_path):
     coding = await opened()
     first, second = (await turn(coding, TOUCH, TOUCH)).questions
-    assert coding.always_rules(first) == ["shell(touch b)"]
+    assert coding.rule_offer(first).project == ["shell(touch b)"]
     await coding.answer(first.id, AlwaysAllow())
     assert (coding.allows(second), (await ended(coding.resume_stream())).status) == (True, "completed")
     assert [e.automatic for e in await coding.session.events() if e.type == "question.answered"] == [False, True]
@@ -139,7 +139,11 @@ async def test_nothing_but_a_person_approves_a_command_without_the_sandbox(opene
     coding = await opened(yes=True, mode="full")
     [question] = (await turn(coding, WRITE, TOUCH)).questions
 
-    assert (question.tool, coding.always_rules(question), "no sandbox" in coding.notices[0]) == ("shell", [], True)
+    assert (question.tool, coding.rule_offer(question).project, "no sandbox" in coding.notices[0]) == (
+        "shell",
+        [],
+        True,
+    )
     with pytest.raises(UsageError, match="this once"):
         await coding.answer(question.id, AlwaysAllow())
     assert ((await ended(coding.resume_stream())).status, list(picture(folder))) == ("waiting", ["a"])
@@ -149,7 +153,7 @@ async def test_a_tools_own_question_is_never_answered_for_the_user(opened, folde
     AlwaysAllowRules(folder).add("ask_user")
     coding = await opened(yes=True)
     [question] = (await turn(coding, ("ask_user", {"question": "Which?"}))).questions
-    assert (coding.always_rules(question), coding.allows(question)) == ([], False)
+    assert (coding.rule_offer(question).project, coding.allows(question)) == ([], False)
 
 
 async def test_a_mode_applies_at_once_and_the_model_is_told_of_plan_mode(opened, server, folder):
@@ -302,7 +306,7 @@ async def test_neither_yes_nor_always_answers_for_a_role_or_for_untrusted_text(o
     routine = Question("q1", "approval", "policy", "run1/turn1/call0", *WRITE, "Policy asks.")
     questions = [routine, replace(routine, roles=("finance",)), replace(routine, cause="taint")]
 
-    assert [(coding.allows(one), coding.always_rules(one)) for one in questions] == [
+    assert [(coding.allows(one), coding.rule_offer(one).project) for one in questions] == [
         (True, ["write_file"]),
         (False, []),
         (False, []),

@@ -101,5 +101,5 @@ async def test_always_allow_answers_no_rule_and_yes_answers_no_role(folder, term
         True,
         yes and not terms,
     )
-    assert not any(map(coding.always_rules, result.questions))
+    assert not any(coding.rule_offer(question).project for question in result.questions)
     assert {verdict for tool, verdict in await coding.tools() if tool.name == "read_file"} == {"allow"}

@@ -12,11 +12,12 @@ from pathlib import Path
 from tierline.capabilities.workspace import Workspace
 from tierline.capabilities.workspace.access.boundary import WorkspaceBoundary
 from tierline.core.context import Context
-from tierline.core.events import Event, InputReceived, ValueRecorded
+from tierline.core.events import Event, ValueRecorded
 from tierline.core.plugin import Plugin
 from tierline.foundation.system.concurrency import run_in_thread
 from tierline.foundation.system.git import find_worktree_root
 from tierline.foundation.system.git_summary import GitSummaryReader
+from tierline.orchestration.session_client import model_note
 from tierline.orchestration.state.session_state import SessionState
 
 MAX_STATUS_CHARS = 500  # Of the changed paths that are listed.
@@ -77,7 +78,7 @@ def _later_events(boundary: WorkspaceBoundary, known: dict[str, str]) -> list[Ev
     changed = "; ".join(f"{name}: {value}" for name, value in facts.items() if known.get(name) != value)
     if not changed:
         return []
-    note = InputReceived(f"[The environment has changed. {changed}]", nudge=True, title="")
+    note = model_note(f"The environment has changed. {changed}")
     return [ValueRecorded(known | facts, _LATEST_FACTS), note]
 
 

@@ -255,10 +255,6 @@ class CodingSession:
     def rule_offer(self, question: Question) -> RuleOffer:
         return self._setup.automatic.offer(question, self._shell_labels(question))
 
-    def always_rules(self, question: Question) -> list[str]:
-        """What "always allow" would remember for this project. Empty if it is not on offer."""
-        return self.rule_offer(question).project
-
     def allows(self, question: Question) -> bool:
         """Whether it needs no person, as once "always allow" was said of a call like it."""
         answer = self._automatic_answer(question)

@@ -96,6 +96,9 @@ class AgentSpec:
     validators: Sequence[OutputValidator] = ()
     retries: int | None = None
     takes_long_input: bool = False  # Whether a user's message may be longer than `max_result_chars`.
+    inherited_plugins: Sequence[Plugin] = ()  # After a handoff, the first agent's, for their instructions and tools.
+    replaced_model: ModelBackend | None = None  # In a copy with another model, that of the original.
+    identity: object = field(default_factory=object, compare=False)  # A changed copy of an agent shares it.
 
     @property
     def max_input_chars(self) -> int:
@@ -110,10 +113,6 @@ class AgentSpec:
         if not self.max_result_chars:
             return MAX_TEXT
         return max(1000, min(self.max_result_chars, self.model.window or MAX_TEXT))
-
-    inherited_plugins: Sequence[Plugin] = ()  # After a handoff, the first agent's, for their instructions and tools.
-    replaced_model: ModelBackend | None = None  # In a copy with another model, that of the original.
-    identity: object = field(default_factory=object, compare=False)  # A changed copy of an agent shares it.
 
     def serves(self, tenant: str | None) -> bool:
         return self.tenants is None or tenant in self.tenants

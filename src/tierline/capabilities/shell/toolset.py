@@ -36,6 +36,7 @@ from tierline.governance.policy.sandbox_access import (
     GIT,
     NETWORK,
     SANDBOXED,
+    SANDBOXED_PROCESS,
     SandboxAccess,
 )
 
@@ -47,7 +48,6 @@ MAX_SECONDS = 3600
 MAX_RUNNING = 16  # Background processes of one session.
 MAX_KEPT = 50  # The same, with those that have ended.
 SETTLE = 0.5  # Seconds in which a background process may answer, or fail to start.
-SANDBOXED_PROCESS = "sandboxed-process"  # The label of a tool that only ends a process of the session's own.
 
 _ACCESS_DESCRIPTION = (
     ' access gives one command more: "git" (to commit, branch and the like), "network", the path of a folder, or "all"'

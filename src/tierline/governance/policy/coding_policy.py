@@ -15,12 +15,11 @@ from tierline.governance.policy.modes import PermissionMode, PermissionModePolic
 from tierline.governance.policy.policy import ANONYMOUS_REQUESTER, Policy, combine_decisions
 from tierline.governance.policy.read_only_commands import is_read_only_call, shows_git_history
 from tierline.governance.policy.rule import placeholder_tool
-from tierline.governance.policy.sandbox_access import ESCALATES, SANDBOXED, SandboxAccess
+from tierline.governance.policy.sandbox_access import ESCALATES, SANDBOXED, SANDBOXED_PROCESS, SandboxAccess
 from tierline.governance.policy.shell_rules import SHELL_TOOL, parse_shell_rule
 
 _PLAN_MODE_DENIAL = PolicyDecision("deny", "plan mode is read-only: finish looking, then present your plan")
 _SERVED_DENIAL = PolicyDecision("deny", "a served agent's commands stay in the sandbox, unless a rule grants more")
-_SANDBOXED_PROCESS = "sandboxed-process"  # The label of a tool that only ends what the session itself started.
 
 
 class CodingAgentPolicy(PermissionModePolicy):
@@ -46,7 +45,7 @@ class CodingAgentPolicy(PermissionModePolicy):
                 return msgspec.structs.replace(decision, only_reads=True)
             if self.mode == "plan":
                 return self._strict.decide(tool, arguments, caller)
-        if _SANDBOXED_PROCESS in tool.labels:
+        if SANDBOXED_PROCESS in tool.labels:
             return self._decide_leniently(tool, arguments, caller, "it ends the session's own process")
         if self.mode == "plan" and tool.changes_things and (access or is_command or "command" not in tool.labels):
             return _PLAN_MODE_DENIAL

@@ -15,6 +15,7 @@ MAX_ACCESS_ITEMS = 10
 # Labels of a shell tool.
 ESCALATES = "escalates"  # Its calls can ask for access.
 SANDBOXED = "sandboxed"  # A command that asks for none runs in a sandbox that works.
+SANDBOXED_PROCESS = "sandboxed-process"  # It only ends a process that the session itself started.
 
 
 @dataclass(frozen=True)
